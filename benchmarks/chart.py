@@ -5,36 +5,36 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from capsroute.bench.report import PASS_TITLES, speedup
-from capsroute.bench.workloads import SUITES
+from capsroute.bench.report import PASS_TITLES
 
 from . import results_file
-from .tables import hardware
+from .ratios import speedup
+from .tables import figures_of
+from .workloads import SUITES
 
 COLOURS = {"forward": "#2a6fbb", "backward": "#e08a1e"}
 
 
 def draw(axes: Axes, content: dict[str, Any]) -> None:
-    measured = content["workloads"]
-    results = [measured[str(w)] for w in SUITES["shapes"] if str(w) in measured]
+    measured = figures_of(content)
+    results = {n.partition(":")[0]: measured[n] for n in SUITES["shapes"] if n in measured}
     for shift, (which, title) in zip((-0.2, 0.2), PASS_TITLES.items(), strict=True):
         places = [row + shift for row in range(len(results))]
-        ratios = [speedup(result[which]) for result in results]
+        ratios = [speedup(result[which]) for result in results.values()]
         bars = axes.barh(places, ratios, 0.38, color=COLOURS[which], label=title)
         axes.bar_label(bars, fmt="%.1f×", padding=3, fontsize=8)
-    names = [f"{result['name']}\n{list(result['shape'])}" for result in results]
+    names = [f"{name}\n{result['shape']}" for name, result in results.items()]
     axes.set_yticks(range(len(results)), names, fontsize=8)
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.08)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_title(hardware(content["machine"]), fontsize=10)
+    axes.set_title(content["hardware"], fontsize=10)
     axes.set_xlabel("Speed-up over the fastest plain PyTorch, compiled or eager")
 
 
 def main() -> None:
-    paths = [results_file.RESULTS / name for name in ("cuda.json", "cpu.json")]
-    contents = [results_file.read(path) for path in paths if path.exists()]
+    contents = list(results_file.published().values())
     figure = Figure((6.5 * len(contents), 4.6), dpi=110, layout="constrained")
     for axes, content in zip(
         figure.subplots(1, len(contents), squeeze=False)[0], contents, strict=True

@@ -1,14 +1,23 @@
-"""A result file: measurements, beside the hardware, versions and commit that they came from."""
+"""The result files: one for each kind of machine, with an entry for each thing measured.
+
+An entry holds its figures and where they came from. Measuring replaces that entry and no other.
+"""
 
 import datetime
 import json
-import os
+import re
 import subprocess
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from capsroute import machine
+
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
+# Ends the name of an entry that was measured without `timing.keep_pages`.
+DEFAULT_ALLOCATOR = ", default allocator"
 
 
 def current_commit() -> str:
@@ -24,38 +33,49 @@ def current_commit() -> str:
     return git("log", "-1", "--format=%h", *code) + ("-dirty" if changed else "")
 
 
-def provenance(commit: str | None) -> dict[str, Any]:
-    return {
-        "commit": commit or current_commit(),
-        "date": datetime.date.today().isoformat(),
-        "allocator": {name: value for name, value in os.environ.items() if "MALLOC_" in name},
-    }
+def hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    return "{name}, {threads} threads, {instruction_set}".format(**machine.describe()["cpu"])
 
 
 def read(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_text()) if path.exists() else {}
+    return json.loads(path.read_text())
+
+
+def published() -> dict[str, dict[str, Any]]:
+    """Every committed file by its name, GPUs first."""
+    contents = {path.name: read(path) for path in sorted(RESULTS.glob("*.json"))}
+    return dict(sorted(contents.items(), key=lambda item: item[1]["device"] == "cpu"))
 
 
 def _short(number: str) -> float:
     return float(f"{float(number):.4g}")
 
 
-def update(path: Path, **sections: dict[str, Any]) -> None:
-    """Merge the entries of each section into the file's, replacing the file in one step."""
-    content = read(path)
-    for name, entries in sections.items():
-        content.setdefault(name, {}).update(json.loads(json.dumps(entries), parse_float=_short))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n")
-    partial.replace(path)
+class ResultFile:
+    """The file of this machine's `device`, or the one at `path`, which must not be another's."""
 
+    def __init__(self, device: str, path: Path | None = None, commit: str | None = None) -> None:
+        self.header = {"hardware": (name := hardware(device)), "device": device}
+        self.path = path or RESULTS / f"{re.sub(r'[^a-z0-9]+', '-', name.lower()).strip('-')}.json"
+        self.commit = commit or current_commit()
+        if (other := self._content()["hardware"]) != name:
+            raise SystemExit(f"{self.path} holds figures of {other}, not {name}; use another --out")
 
-def start(path: Path, commit: str | None) -> None:
-    """Stamp the file. Measurements of another commit or allocator do not belong under the stamp."""
-    stamp = provenance(commit)
-    before = read(path).get("provenance", stamp)
-    if any(before[key] != stamp[key] for key in ("commit", "allocator")):
-        print(f"Starting {path} afresh: it held figures for {before}", flush=True)
-        path.unlink()
-    update(path, provenance=stamp)
+    def _content(self) -> dict[str, Any]:
+        return read(self.path) if self.path.exists() else {**self.header, "entries": {}}
+
+    def record(self, name: str, figures: dict[str, Any]) -> None:
+        """Set one entry, replacing the file in one step."""
+        content = self._content()
+        content["entries"][name] = {
+            "commit": self.commit,
+            "date": datetime.date.today().isoformat(),
+            "torch": str(torch.__version__),
+            "figures": json.loads(json.dumps(figures), parse_float=_short),
+        }
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        partial = self.path.with_suffix(".partial")
+        partial.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n")
+        partial.replace(self.path)

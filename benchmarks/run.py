@@ -1,116 +1,85 @@
-"""Measure workloads, contenders taking turns in one process, into a result file.
+"""Measure workloads, contenders taking turns in one process, into this machine's result file.
 
-python -m benchmarks.run shapes layers training inference --out benchmarks/results/cpu.json
+python -m benchmarks.run shapes layers training inference
 """
 
 import argparse
 import multiprocessing
 import os
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from capsroute import machine, native
-from capsroute.bench import contenders, report, timing, training
-from capsroute.bench.baselines import FORMULATIONS
+from capsroute import machine
+from capsroute.bench import contenders, report, timing
 from capsroute.bench.contenders import PASSES, Contest
-from capsroute.bench.workloads import SUITES, WORKLOADS, Workload
+from capsroute.bench.workloads import SHAPES, Workload
 
-from . import results_file, scaling
+from . import capsnet, large_layer, plans, ratios, results_file
+from .workloads import LARGEST_DIFFERENCE, SUITES, WORKLOADS, Variant
 
-
-def time_plans(workload: Workload, device: torch.device) -> dict[str, Any]:
-    """Each CUDA kernel on its own, under the automatic plan and under each eligible team."""
-    module: Any = native.modules["cuda"]
-    tensors = workload.tensors(device)
-    u_hat, grad_v = tensors["u_hat"], tensors["grad_v"]
-    forward = (u_hat, workload.case.r, None, None, None, False, False, False)
-    sums = native.route(*forward, True)[2]
-    kernels = {
-        "forward": lambda: native.route(*forward, False),
-        "backward": lambda: native.route_backward(u_hat, sums, grad_v, *[None] * 3, *[False] * 5),
-    }
-
-    def forced(team: str | None, kernel: timing.Call) -> timing.Call:
-        return lambda: (module.force_plan(team=team), kernel())
-
-    result = {}
-    for which, kernel in kernels.items():
-        plans, calls = {}, {}
-        for team in (None, *module.TEAMS):
-            name, call = team or "automatic", forced(team, kernel)
-            try:
-                call()
-            except RuntimeError as error:
-                if "not eligible" in str(error):
-                    continue
-                raise
-            calls[name] = call
-            plans[name] = module.plan(workload.shape, backward=which == "backward")
-        figures = timing.take_turns(calls, device, contenders.ROUNDS[device.type])
-        module.force_plan()
-        result[which] = {name: {**figures[name], "plan": plans[name]} for name in calls}
-    return result
+OTHER_TARGETS = ("training", "inference", "large-layer", "plans")
 
 
-def _medians(figures: dict[str, Any]) -> str:
-    return ", ".join(f"{name} {report.duration(f['median'])}" for name, f in figures.items())
-
-
-def measure(target: str, device: torch.device, out: Path) -> bool:
-    """Measure one target into `out`. False if its contenders' results disagree."""
+def measure(target: str, device: torch.device) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The entries of one target, by name."""
     if target == "training":
-        figures = training.measure(device)
-        results_file.update(out, training=figures)
-        print(f"training step: {_medians(figures)}", flush=True)
+        yield target, capsnet.measure(device)
     elif target == "inference":
-        for batch_size in training.INFERENCE_BATCHES:
-            figures = training.measure_inference(device, batch_size)
-            results_file.update(out, inference={str(batch_size): figures})
-            print(f"inference, batch {batch_size}: {_medians(figures)}", flush=True)
-    elif target == "scaling":
-        results_file.update(out, scaling=scaling.measure())
+        for batch_size in capsnet.INFERENCE_BATCHES:
+            yield f"inference:{batch_size}", capsnet.measure_inference(device, batch_size)
+    elif target == "large-layer":
+        yield target, large_layer.measure()
     elif target == "plans":
-        for workload in SUITES["shapes"]:
-            result = time_plans(workload, device)
-            results_file.update(out, plans={workload.name: result})
-            for which, figures in result.items():
-                print(f"{workload.name}, {which} kernel: {_medians(figures)}", flush=True)
+        for name, shape in SHAPES.items():
+            yield f"{name}:plans", plans.measure(Workload(shape), device)
     else:
-        result = contenders.measure(WORKLOADS[target], device, contenders.names(device))
-        results_file.update(out, workloads={target: result})
-        wrong = [
-            f"{name} {which}"
-            for which in PASSES
-            for name, figures in result[which].items()
-            if not figures.get("difference", 0) <= contenders.LARGEST_DIFFERENCE
-        ]
-        print(report.summary(result), *(f"WRONG: {name}" for name in wrong), flush=True)
-        return not wrong
-    return True
+        workload = WORKLOADS[target]
+        # Of a variant, only the fastest plain contender is shown.
+        group = ratios.side if isinstance(workload, Variant) else report.kind
+        yield target, contenders.measure(workload, device, group)
+
+
+def show(name: str, figures: dict[str, Any]) -> bool:
+    """Print an entry. False if its contenders' results disagree."""
+    agreed = True
+    for which in [which for which in PASSES if which in figures] or [""]:
+        race = figures.get(which, figures)
+        words = []
+        for contender, f in race.items():
+            words.append(
+                f"{contender} {report.duration(f['median']) if isinstance(f, dict) else f}"
+            )
+            if isinstance(f, dict) and not f.get("difference", 0) <= LARGEST_DIFFERENCE:
+                words[-1] += " WRONG"
+                agreed = False
+        ratio = f" ({ratios.speedup(race):.2f}×)" if "ours" in race else ""
+        print(f"{name} {which}".strip() + f"{ratio}: {', '.join(words)}", flush=True)
+    return agreed
 
 
 def _compile(target: str, contender: str, device: torch.device) -> None:
     if target == "training":
-        training.step(contender, device)()
-        return
-    if target == "inference":
-        for batch_size in training.INFERENCE_BATCHES:
-            training.inference(contender, device, batch_size)()
-        return
-    contest = Contest(WORKLOADS[target], device)
-    for which in PASSES:
-        contest.call(contender, which)()
+        capsnet.step(contender, device)()
+    elif target == "inference":
+        for batch_size in capsnet.INFERENCE_BATCHES:
+            capsnet.inference(contender, device, batch_size)()
+    else:
+        contest = Contest(WORKLOADS[target], device)
+        for which in PASSES:
+            contest.call(contender, which)()
 
 
 def warm(targets: list[str], device: torch.device, jobs: int) -> None:
     """Fill torch.compile's disk cache from parallel processes. The kernels need not be built."""
-    models = {"training": training.CONTENDERS, "inference": training.INFERENCE_CONTENDERS}
-    tasks = [(t, name) for t in targets for name in models.get(t, ()) if name.startswith("compile")]
-    tasks += [(t, f"compile/{name}") for name in FORMULATIONS for t in targets if t in WORKLOADS]
+    names = {"training": capsnet.CONTENDERS, "inference": capsnet.INFERENCE_CONTENDERS}
+    for target, workload in WORKLOADS.items():
+        names[target] = tuple(contenders.names(workload, torch.device("cpu")))
+    tasks = [(t, name) for t in targets for name in names.get(t, ()) if name.startswith("compile")]
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         for future in [pool.submit(_compile, *task, device) for task in tasks]:
@@ -130,27 +99,33 @@ def main() -> int:
     parser.add_argument(
         "targets",
         nargs="+",
-        choices=[*SUITES, "training", "inference", "scaling", "plans", *WORKLOADS],
+        choices=[*SUITES, *OTHER_TARGETS, *WORKLOADS],
         metavar="TARGET",
-        help=f"{', '.join(SUITES)}, training, inference, scaling (CPU), plans (CUDA),"
-        " or one like mnist:plain",
+        help=f"{', '.join([*SUITES, *OTHER_TARGETS])}, or one like mnist:plain",
     )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--commit", help="the commit to record, where there is no git checkout")
-    action = parser.add_mutually_exclusive_group(required=True)
-    action.add_argument("--out", type=Path, help="the result file to add to")
-    action.add_argument("--warm", type=int, metavar="JOBS", help="only compile the baselines")
+    parser.add_argument("--out", type=Path, help="another result file to add to")
+    parser.add_argument("--warm", type=int, metavar="JOBS", help="only compile the baselines")
+    parser.add_argument(
+        "--default-allocator", action="store_true", help="leave malloc as it is, on the CPU"
+    )
     arguments = parser.parse_args()
     device = torch.device(arguments.device)
-    targets = [str(t) for name in arguments.targets for t in SUITES.get(name, [name])]
+    targets = [t for name in arguments.targets for t in SUITES.get(name, [name])]
     if device.type == "cuda":
         forget_gpu_tuning()
     if arguments.warm:
         warm(targets, device, arguments.warm)
         return 0
-    results_file.start(arguments.out, arguments.commit)
-    results_file.update(arguments.out, machine={"device": device.type, **machine.describe()})
-    agreed = [measure(target, device, arguments.out) for target in targets]
+    out = results_file.ResultFile(device.type, arguments.out, arguments.commit)
+    kept = device.type == "cuda" or (not arguments.default_allocator and timing.keep_pages())
+    out.record("machine", machine.describe())
+    agreed = []
+    for target in targets:
+        for name, figures in measure(target, device):
+            out.record(name if kept else name + results_file.DEFAULT_ALLOCATOR, figures)
+            agreed.append(show(name, figures))
     return 0 if all(agreed) else 1
 
 

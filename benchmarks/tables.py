@@ -1,188 +1,160 @@
 """Write the tables of docs/performance.md from the result files: python -m benchmarks.tables"""
 
+from collections.abc import Callable
 from typing import Any
 
-from capsroute.bench import training
-from capsroute.bench.report import (
-    KIND_TITLES,
-    PASS_TITLES,
-    best_of_each_kind,
-    duration,
-    memory,
-    speedup,
-)
-from capsroute.bench.timing import Figures
-from capsroute.bench.workloads import SUITES
+from capsroute.bench.contenders import PASSES
+from capsroute.bench.report import duration, memory, waited
 
-from . import results_file, scaling
+from . import capsnet, large_layer, results_file
+from .ratios import Race, finalists, speedup
+from .results_file import DEFAULT_ALLOCATOR
+from .workloads import SUITES, VARIANTS
 
 PAGE = results_file.ROOT / "docs" / "performance.md"
-MARKER = "<!-- python -m benchmarks.tables writes the rest of this page. -->\n"
+START = "<!-- python -m benchmarks.tables writes from here... -->\n"
+END = "<!-- ...to here. -->\n"
 
-BOTH = "forward / forward with backward"
+# The title of a row, its entry, and its pass if the entry has two.
+HEADLINES = (
+    ("Routing on MNIST's shape, forward", "mnist:plain", "forward"),
+    ("The same, with backward", "mnist:plain", "backward"),
+    ("`capsule_linear` on MNIST's shape, with backward", "mnist:layer", "backward"),
+    ("A CapsNet training step, batch 128", "training", None),
+)
 
 Row = dict[str, str]
+Figures = dict[str, Any]  # of each entry in a file, by its name
 
 
-def table(title: str, rows: list[Row]) -> list[str]:
-    """A heading and a table with a column for each key, or nothing if there are no rows."""
-    if not rows:
-        return []
+def table(rows: list[Row]) -> str:
+    """A table with a column for each key."""
     columns = list(dict.fromkeys(column for row in rows for column in row))
     rule = ["---", *["---:"] * (len(columns) - 1)]
     cells = [columns, rule, *([row.get(column, "") for column in columns] for row in rows)]
-    return [f"### {title}", "\n".join(f"| {' | '.join(line)} |" for line in cells)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
 
 
-def times(figures: dict[str, Figures]) -> Row:
-    row = {KIND_TITLES[k]: duration(f["median"]) for k, f in best_of_each_kind(figures).items()}
-    ours = figures["ours"]
-    row["capsroute"] += f" ±{(ours['high'] - ours['low']) / 2 / ours['median']:.0%}"
-    return {**row, "Speed-up": f"**{speedup(figures):.2f}×**"}
+def figures_of(content: dict[str, Any]) -> Figures:
+    return {name: entry["figures"] for name, entry in content["entries"].items()}
 
 
-def by_kind(result: dict[str, Any], figure: str, show: Any) -> Row:
-    """One figure of the fastest contender of each kind, for both passes."""
-    forward, backward = (best_of_each_kind(result[which]) for which in PASS_TITLES)
-    return {
-        KIND_TITLES[kind]: f"{show(forward[kind][figure])} / {show(figures[figure])}"
-        for kind, figures in backward.items()
-        if figure in figures
-    }
+def _ratio(race: Race, graphs: bool = True) -> str:
+    return f"{speedup(race, graphs):.2f}×"
 
 
-def option_row(result: dict[str, Any]) -> Row:
-    row = {"Variant": result["variant"]}
-    for which, title in PASS_TITLES.items():
-        figures = result[which]
-        row[title] = duration(figures["ours"]["median"])
-        row[f"{title}: speed-up"] = f"{speedup(figures):.2f}×"
+def _both(passes: dict[str, Race], show: Callable[[Race], str]) -> str:
+    return " / ".join(show(passes[which]) for which in PASSES)
+
+
+def headline_rows(contents: list[dict[str, Any]]) -> list[Row]:
+    rows = []
+    for title, name, which in HEADLINES:
+        for suffix, shown in (("", title), (DEFAULT_ALLOCATOR, "… with the default allocator")):
+            row = {}
+            for content in contents:
+                if figures := figures_of(content).get(name + suffix):
+                    race = figures[which] if which else figures
+                    ratio = f"{speedup(race):.1f}×" if suffix else f"**{speedup(race):.1f}×**"
+                    row[content["hardware"]] = f"{duration(waited(finalists(race)[0]))}, {ratio}"
+            if row:
+                rows.append({"Work": shown, **row})
+    return rows
+
+
+def workload_row(name: str, passes: dict[str, Race]) -> Row:
+    def each(column: str, show: Callable[[Any], str], graphs: bool = True) -> Row:
+        """A column for our call, and one for the fastest plain PyTorch."""
+        return {
+            column.format(side): _both(passes, lambda race, k=k: show(finalists(race, graphs)[k]))
+            for k, side in enumerate(("capsroute", "Plain"))
+        }
+
+    row = {"Shape": name.partition(":")[0], **each("{}", lambda f: duration(waited(f)))}
+    row["Speed-up"] = f"**{_both(passes, _ratio)}**"
+    if "ours/graph" in passes["forward"]:
+        row["Without graphs"] = _both(passes, lambda race: _ratio(race, graphs=False))
+        row["On the GPU alone"] = _both(passes, lambda race: duration(race["ours"]["median"]))
+    row["One read"] = duration(passes["forward"]["read"]["median"])
+    sides = finalists(passes["backward"], graphs=False)
+    row["Peak memory, ours and plain"] = ", ".join(memory(f["peak_bytes"]) for f in sides)
     return row
 
 
-def plan_row(name: str, passes: dict[str, Any]) -> Row:
-    forward, backward = (passes[which] for which in PASS_TITLES)
-    chosen = (teams["automatic"]["plan"]["team"] for teams in (forward, backward))
-    row = {"Shape": name, "Team chosen": " / ".join(chosen)}
-    for team in forward | backward:
-        cells = (duration(t[team]["median"]) if team in t else "none" for t in (forward, backward))
-        row[team] = " / ".join(cells)
-    return row
+def option_rows(figures: Figures) -> list[Row]:
+    rows = {variant: {"Variant": variant} for variant in VARIANTS}
+    for name in SUITES["options"]:
+        if name in figures:
+            shape, _, variant = name.partition(":")
+            rows[variant][shape] = _both(figures[name], _ratio)
+    return [row for row in rows.values() if len(row) > 1]
 
 
-def gain_rows(figures: dict[str, Figures]) -> list[Row]:
-    """The compiled training step with neither, either and both of our parts."""
-    parts = {
-        "Neither": training.BASELINE,
-        "Routing layer": training.ROUTING_ONLY,
-        "Convolutions": training.CONVOLUTIONS_ONLY,
-        "Both": "ours+compile",
-    }
-    if training.ROUTING_ONLY not in figures:
+def model_rows(figures: Figures) -> list[Row]:
+    cases = [
+        ("Training step", "training", "ours"),
+        ("… compiled", "training", "ours+compile"),
+        ("… compiled, with only our routing layer", "training", capsnet.ROUTING_ONLY),
+        ("… compiled, with only our convolutions", "training", capsnet.CONVOLUTIONS_ONLY),
+        *((f"Inference, batch {B}", f"inference:{B}", "ours") for B in capsnet.INFERENCE_BATCHES),
+    ]
+    rows = []
+    for title, name, contender in cases:
+        if contender in figures.get(name, {}):
+            ours, plain = waited(figures[name][contender]), waited(finalists(figures[name])[1])
+            times = {"capsroute": duration(ours), "Plain": duration(plain)}
+            rows.append({"CapsNet": title, **times, "Speed-up": f"**{plain / ours:.2f}×**"})
+    return rows
+
+
+def _large_layer(figures: Figures) -> list[str]:
+    if not (layer := figures.get("large-layer")):
         return []
-    plain = figures[training.BASELINE]["median"]
-    steps = {title: figures[name]["median"] for title, name in parts.items()}
     return [
-        {
-            "From capsroute": title,
-            "Step": duration(step),
-            "Saved": f"{(plain - step) * 1e3:.0f} ms",
-            "Speed-up": f"{plain / step:.2f}×",
-        }
-        for title, step in steps.items()
-    ]
-
-
-def scaling_tables(content: dict[str, Any]) -> list[str]:
-    def ratios(passes: dict[str, Any], over: str, under: str, figure: str = "median") -> str:
-        return " / ".join(f"{f[over][figure] / f[under][figure]:.2f}×" for f in passes.values())
-
-    threads = [{"Shape": n, "Gain": ratios(p, "1", "2")} for n, p in content["threads"].items()]
-    growth = [
-        {
-            "Axis": axis,
-            "Time": ratios(passes, "tenfold", "base"),
-            "Peak memory": ratios(passes, "tenfold", "base", "peak_bytes"),
-        }
-        for axis, passes in content["growth"].items()
-    ]
-    layer = content["large_layer"]
-    large = {
-        "B, I, J, D; E": f"{', '.join(map(str, scaling.LARGE_LAYER))}; {scaling.LARGE_E}",
-        "Time": duration(layer["seconds"]),
-        "Its votes would take": memory(layer["votes_bytes"]),
-        "Resident beyond inputs and gradients": memory(layer["extra_bytes"]),
-    }
-    return [
-        *table(f"Two threads against one, {BOTH}", threads),
-        *table(f"The mnist shape with one axis ten times as long, {BOTH}", growth),
-        *table("A very large layer, one call forward with backward", [large]),
-    ]
-
-
-def hardware(machine: dict[str, Any]) -> str:
-    if machine["device"] == "cuda":
-        return machine["cuda"]["gpus"][0]["name"]
-    cpu = machine["cpu"]
-    return f"{cpu['name']}, {cpu['threads']} threads, {cpu.get('instruction_set')}"
-
-
-def introduction(name: str, content: dict[str, Any]) -> list[str]:
-    machine, origin = content["machine"], content["provenance"]
-    allocator = " ".join(f"{key}={value}" for key, value in origin["allocator"].items())
-    return [
-        f"## {hardware(machine)}{', with an allocator that keeps its pages' if allocator else ''}",
-        f"torch {machine['torch']}, commit `{origin['commit']}`, {origin['date']}"
-        f"{f', `{allocator}`' if allocator else ''}."
-        f" Every figure is in [{name}](../benchmarks/results/{name}).",
+        f"A layer of {list(large_layer.SHAPE)} with E = {large_layer.E}, whose votes would take"
+        f" {memory(layer['votes_bytes'])}, runs forward and backward in {duration(layer['seconds'])}."
+        f" Beyond its inputs and gradients it has {memory(layer['extra_bytes'])} resident."
     ]
 
 
 def section(name: str, content: dict[str, Any]) -> list[str]:
-    measured = content.get("workloads", {})
-    shapes, odd, options, layers = (
-        [measured[str(w)] for w in suite if str(w) in measured] for suite in SUITES.values()
-    )
+    figures = figures_of(content)
 
-    shapes += odd
+    def part(title: str, rows: list[Row], entries: list[str]) -> list[str]:
+        """A table, above the origin of its own entries."""
+        found = (content["entries"][entry] for entry in entries if entry in figures)
+        origins = {"commit `{commit}` with torch {torch}, {date}".format(**e): None for e in found}
+        return [f"### {title}", table(rows), f"Measured at {'; '.join(origins)}."] if rows else []
 
-    def per_shape(title: str, rows: list[Row], results: list[Any] = shapes) -> list[str]:
-        named = zip(results, rows, strict=True)
-        return table(title, [{"Shape": result["name"], **row} for result, row in named])
+    def workloads(title: str, names: list[str]) -> list[str]:
+        return part(title, [workload_row(n, figures[n]) for n in names if n in figures], names)
 
-    blocks = introduction(name, content)
-    for which, title in PASS_TITLES.items():
-        blocks += per_shape(title, [times(result[which]) for result in shapes])
-    blocks += per_shape(f"Peak memory, {BOTH}", [by_kind(r, "peak_bytes", memory) for r in shapes])
-    if content["machine"]["device"] == "cuda":
-        wall = [by_kind(result, "wall", duration) for result in shapes]
-        blocks += per_shape(f"Back to back by the wall clock, {BOTH}", wall)
-    for shape in dict.fromkeys(result["name"] for result in options):
-        rows = [option_row(result) for result in options if result["name"] == shape]
-        blocks += table(f"Options, dtypes and layouts: {shape}", rows)
-    for which, title in PASS_TITLES.items():
-        rows = [times(result[which]) for result in layers]
-        blocks += per_shape(f"The layer, {title.lower()}", rows, layers)
-    peaks = [by_kind(result, "peak_bytes", memory) for result in layers]
-    blocks += per_shape(f"The layer's peak memory, {BOTH}", peaks, layers)
-    if "scaling" in content:
-        blocks += scaling_tables(content["scaling"])
-    plans = [plan_row(*item) for item in content.get("plans", {}).items()]
-    blocks += table("Each kernel alone under each launch plan, forward / backward", plans)
-    if "training" in content:
-        blocks += table("CapsNet training step", [{"Batch": "128", **times(content["training"])}])
-        blocks += table("Where the compiled step's gain comes from", gain_rows(content["training"]))
-    batches = content.get("inference", {}).items()
-    blocks += table("CapsNet inference", [{"Batch": size, **times(f)} for size, f in batches])
-    return blocks
+    models = ["training", *(f"inference:{size}" for size in capsnet.INFERENCE_BATCHES)]
+    return [
+        f"## {content['hardware']}",
+        f"Every contender's figures are in [{name}](../benchmarks/results/{name}).",
+        *workloads("Routing", [*SUITES["shapes"], *SUITES["odd"]]),
+        *workloads("The layer", list(SUITES["layers"])),
+        *_large_layer(figures),
+        *part("The model", model_rows(figures), models),
+        *part(
+            "Speed-up by option, dtype and layout", option_rows(figures), list(SUITES["options"])
+        ),
+    ]
 
 
 def page() -> str:
-    """The page with its tables made afresh: GPUs first, then the default allocator's."""
-    paths = sorted(results_file.RESULTS.glob("*.json"), key=lambda p: (p.stem[:3] == "cpu", p.stem))
-    blocks = [block for path in paths for block in section(path.name, results_file.read(path))]
-    method = PAGE.read_text().partition(MARKER)[0]
-    return method + MARKER + "".join(f"\n{block}\n" for block in blocks)
+    """The page with its tables made afresh."""
+    contents = results_file.published()
+    blocks = [
+        table(headline_rows(list(contents.values()))),
+        "![Speed-up over the fastest plain PyTorch, by shape](speed.png)",
+        *(block for item in contents.items() for block in section(*item)),
+    ]
+    before, _, rest = PAGE.read_text().partition(START)
+    return (
+        before + START + "".join(f"\n{b}\n" for b in blocks) + "\n" + END + rest.partition(END)[2]
+    )
 
 
 if __name__ == "__main__":

@@ -10,42 +10,43 @@ import torch
 
 from capsroute.bench import contenders, timing
 from capsroute.bench.contenders import PASSES, Contest
-from capsroute.bench.workloads import WORKLOADS
+
+from .workloads import LARGEST_DIFFERENCE, WORKLOADS
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 DEVICES = [CPU, CUDA] if torch.cuda.is_available() else [CPU]
 
-contest = functools.lru_cache(maxsize=1)(Contest)
+contest_of = functools.lru_cache(maxsize=1)(Contest)
 
 
-def run(benchmark, call, device):
-    """Time `call` to its end by the wall clock. On a GPU, record its own cold time as well."""
-    call()
+@pytest.fixture(scope="module", autouse=True)
+def _keep_pages():
+    timing.keep_pages()
+
+
+@pytest.mark.parametrize(
+    ("workload", "device", "which", "contender"),
+    [
+        (name, device, which, contender)
+        for name, workload in WORKLOADS.items()
+        for device in DEVICES
+        for which in PASSES
+        for contender in contenders.names(workload, device)
+    ],
+    ids=str,
+)
+def test_routing(benchmark, workload, device, which, contender):
+    benchmark.group = f"{device} {workload} {which}"
+    contest = contest_of(WORKLOADS[workload], device)
+    call = contest.call(contender, which)
+    # Against another contender, since none can differ from itself.
+    expected = contest.call("tutorial" if contender == "ours" else "ours", which)()
+    assert contenders.difference(call(), expected) <= LARGEST_DIFFERENCE
+    del expected
+
     benchmark(lambda: (call(), timing.synchronize(device)))
     if device == CUDA:
         rounds = contenders.ROUNDS["cuda"]
         benchmark.extra_info.update(timing.take_turns({"cold_l2": call}, device, rounds))
-
-
-@pytest.mark.parametrize(
-    ("device", "contender"), [(d, name) for d in DEVICES for name in contenders.names(d)], ids=str
-)
-@pytest.mark.parametrize("which", PASSES)
-@pytest.mark.parametrize("workload", WORKLOADS.values(), ids=str)
-def test_routing(benchmark, workload, which, device, contender):
-    benchmark.group = f"{device} {workload} {which}"
-    call = contest(workload, device).call(contender, which)
-    run(benchmark, call, device)
     if not contender.endswith("/graph"):
         benchmark.extra_info["peak_bytes"] = timing.peak_bytes(call, device)
-    expected = contest(workload, device).call("tutorial", which)()
-    assert contenders.difference(call(), expected) <= contenders.LARGEST_DIFFERENCE
-
-
-@pytest.mark.parametrize("device", DEVICES, ids=str)
-@pytest.mark.parametrize("workload", WORKLOADS.values(), ids=str)
-def test_one_read_of_the_votes(benchmark, workload, device):
-    benchmark.group = f"{device} {workload} forward"
-    read = contest(workload, device).read()
-    run(benchmark, read, device)
-    assert read() > 0

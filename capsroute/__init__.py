@@ -1,11 +1,12 @@
 """Fused dynamic routing for capsule networks."""
 
-from .layers import CapsuleLinear, Decoder, PrimaryCaps
-from .linear import capsule_linear
-from .losses import MarginLoss
+from .layers.capsules import CapsuleLinear, PrimaryCaps
+from .layers.decoder import Decoder
+from .layers.losses import MarginLoss
 from .models import CapsNet
-from .reference import squash
-from .routing import dynamic_routing
+from .ops.linear import capsule_linear
+from .ops.routing import dynamic_routing
+from .ops.squash import squash
 
 __version__ = "0.1.0"
 __all__ = [

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import native
-from .arguments import Backend
-from .linear import capsule_linear
-from .reference import real_dtype
-from .routing import dynamic_routing
+from .ops.backend import BackendName, backend_of
+from .ops.linear import capsule_linear
+from .ops.options import real_dtype
+from .ops.routing import dynamic_routing
 
 Tensors = dict[str, Tensor]
 
@@ -135,15 +134,39 @@ def run(tensors: Tensors, **keywords: Any) -> Tensors:
     return {name: y.detach() for name, y in results.items()}
 
 
-def _distance(x: Tensor, y: Tensor) -> float:
-    return float((x.to(y) - y).norm())
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Make float32 matrix products exact float32, where the user has allowed TF32 or bfloat16."""
+    libraries: Any = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+    chosen = [library.fp32_precision for library in libraries]
+    # Torch has an older setting too, which can be read only while the newer ones do not exceed it.
+    for library in libraries:
+        library.fp32_precision = "ieee"
+    older = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(older)
+        for library, precision in zip(libraries, chosen, strict=True):
+            library.fp32_precision = precision
+
+
+def _row_lengths(x: Tensor) -> Tensor:
+    """The L2 norm along the last axis: of each capsule, or of each input's couplings."""
+    return torch.linalg.vector_norm(torch.atleast_1d(x), dim=-1).flatten()
+
+
+def _largest(x: Tensor) -> float:
+    return float(x.max()) if x.numel() else 0.0
 
 
 class Expected:
     """The float64 reference's results for one call, and how far from them a result may lie.
 
-    Routing can be ill-conditioned, so the allowance follows `noise`: the most that the float32
-    reference loses on these inputs and on two copies of them jittered in the last bit.
+    Routing can be ill-conditioned, so the allowance follows the noise: the most that the float32
+    reference loses on these inputs and on two copies of them jittered in the last bit. There is an
+    allowance for the whole tensor, and one for each row, so that a few wrong rows cannot hide.
     """
 
     def __init__(self, tensors: Tensors, **keywords: Any) -> None:
@@ -158,30 +181,38 @@ class Expected:
 
         self.exact = run(cast(torch.float64), backend="reference", **keywords)
         self.noise = dict.fromkeys(self.exact, 0.0)
+        self.row_noise = dict.fromkeys(self.exact, 0.0)
         single = cast(torch.float32)
         for jittered in ((), _DIFFERENTIABLE, _DIFFERENTIABLE):
             inputs = {n: jitter(x) if n in jittered else x for n, x in single.items()}
-            for name, y in run(inputs, backend="reference", **keywords).items():
-                self.noise[name] = max(self.noise[name], _distance(y, self.exact[name]))
+            with full_precision():
+                results = run(inputs, backend="reference", **keywords)
+            for name, y in results.items():
+                lost = self._row_errors(name, y)
+                self.noise[name] = max(self.noise[name], float(lost.norm()))
+                self.row_noise[name] = max(self.row_noise[name], _largest(lost))
 
-    def allowance(self, name: str, dtype: torch.dtype) -> float:
-        """The L2 error allowed to the result `name` when it is stored as `dtype`."""
+    def _row_errors(self, name: str, y: Tensor) -> Tensor:
+        return _row_lengths(y.to(self.exact[name]) - self.exact[name])
+
+    def _share(self, name: str, y: Tensor) -> float:
         exact = self.exact[name]
-        rounding = torch.finfo(dtype).eps if dtype.itemsize == 2 else 0
-        tiny = 6e-8 if dtype == torch.float16 else torch.finfo(torch.float32).tiny
-        bound = 30 * self.noise[name] + (1e-5 + rounding) * float(exact.norm())
-        bound += tiny * math.sqrt(max(exact.numel(), 1))
-        return bound * 1e-6 if dtype == torch.float64 else bound
+        if y.shape != exact.shape:
+            return math.inf
+        errors, lengths = self._row_errors(name, y), _row_lengths(exact)
+        rounding = torch.finfo(y.dtype).eps if y.dtype.itemsize == 2 else 0
+        tiny = 6e-8 if y.dtype == torch.float16 else torch.finfo(torch.float32).tiny
+        whole = 30 * self.noise[name] + (1e-5 + rounding) * float(lengths.norm())
+        whole += tiny * math.sqrt(max(exact.numel(), 1))
+        rows = 30 * self.row_noise[name] + 1e-5 * _largest(lengths) + rounding * lengths
+        rows += tiny * math.sqrt(max((1, *exact.shape[-1:])))
+        share = max(float(errors.norm()) / whole, _largest(errors / rows))
+        return share * 1e6 if y.dtype == torch.float64 else share
 
     def shares(self, results: Tensors) -> dict[str, float]:
         """Each result's error as a share of its allowance: at most 1 passes, and NaN gives inf."""
-        shares = {}
-        for name, y in results.items():
-            exact = self.exact[name]
-            error = _distance(y, exact) if y.shape == exact.shape else math.inf
-            share = error / self.allowance(name, y.dtype)
-            shares[name] = math.inf if math.isnan(share) else share
-        return shares
+        shares = {name: self._share(name, y) for name, y in results.items()}
+        return {name: math.inf if math.isnan(share) else share for name, share in shares.items()}
 
 
 @functools.lru_cache(maxsize=1)
@@ -190,10 +221,11 @@ def _expected(case: Case) -> Expected:
 
 
 def errors(
-    case: Case, device: torch.device | str = "cpu", backend: Backend = "native"
+    case: Case, device: torch.device | str = "cpu", backend: BackendName = "native"
 ) -> dict[str, float]:
     """Run `case` forward and backward; give each tensor's error as a share of its allowance."""
-    results = run(case.tensors(device), backend=backend, **case.keywords())
+    with full_precision():
+        results = run(case.tensors(device), backend=backend, **case.keywords())
     return _expected(case).shares(results)
 
 
@@ -218,40 +250,6 @@ CASES = (
     Case((3, 37, 4, 8), E=3, options=("mask",), layout="shared"),
 )
 
-Switch = Callable[[], contextlib.AbstractContextManager[None]]
-
-
-@contextlib.contextmanager
-def _instruction_set(module: Any, name: str) -> Iterator[None]:
-    before = module.instruction_set()
-    module.set_instruction_set(name)
-    try:
-        yield
-    finally:
-        module.set_instruction_set(before)
-
-
-@contextlib.contextmanager
-def _plan(module: Any, **forced: Any) -> Iterator[None]:
-    module.force_plan(**forced)
-    try:
-        yield
-    finally:
-        module.force_plan()
-
-
-def paths(device: torch.device) -> dict[str, Switch]:
-    """The kernel paths of a device's compiled module, each with a context that forces it."""
-    module: Any = native.modules[device.type]
-    if device.type == "cpu":
-        names = module.instruction_sets()
-        return {name: functools.partial(_instruction_set, module, name) for name in names}
-    switches: dict[str, Switch] = {"automatic": functools.partial(_plan, module)}
-    for team in module.TEAMS:
-        switches[team] = functools.partial(_plan, module, team=team)
-        switches[f"{team}, streaming"] = functools.partial(_plan, module, team=team, slots=2)
-    return switches
-
 
 class Outcome(NamedTuple):
     """One case on one kernel path: its worst tensor, and that tensor's share of its allowance."""
@@ -269,10 +267,11 @@ class Outcome(NamedTuple):
 def check(device: torch.device | str = "cpu") -> Iterator[Outcome]:
     """Run CASES on each kernel path that can take them. Raises RuntimeError with no kernel."""
     device = torch.empty(0, device=device).device
-    if reason := native.why_missing(device):
+    backend = backend_of(device)
+    if reason := backend.why_missing(device):
         raise RuntimeError(f"no kernel to check on {device}: {reason}")
     for case in CASES:
-        for path, forced in paths(device).items():
+        for path, forced in backend.paths().items():
             try:
                 with forced():
                     shares = errors(case, device)

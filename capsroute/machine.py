@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
-from . import __version__, native
+from . import __version__
+from .ops.backend import CPU, CUDA
 
 
 def _cpu() -> dict[str, Any]:
     facts = {"name": torch.cpu.get_capabilities()["cpu_name"], "threads": torch.get_num_threads()}
-    module = native.modules["cpu"]
-    if isinstance(module, str):
-        return {**facts, "missing": module}
+    if CPU.missing:
+        return {**facts, "missing": CPU.missing}
     return {
         **facts,
-        "instruction_set": module.instruction_set(),
-        "instruction_sets": module.instruction_sets(),
+        "instruction_set": CPU.module.instruction_set(),
+        "instruction_sets": CPU.module.instruction_sets(),
     }
 
 
@@ -25,19 +25,18 @@ def _cuda() -> dict[str, Any]:
         {
             "name": torch.cuda.get_device_name(index),
             "capability": "{}.{}".format(*torch.cuda.get_device_capability(index)),
-            "missing": native.why_missing(torch.device("cuda", index)),
+            "missing": CUDA.why_missing(torch.device("cuda", index)),
         }
         for index in range(torch.cuda.device_count())
     ]
     facts = {"version": torch.version.cuda, "gpus": gpus}
-    module = native.modules["cuda"]
-    if isinstance(module, str):
-        return {**facts, "missing": module}
-    return {**facts, "architectures": module.ARCHITECTURES}
+    if CUDA.missing:
+        return {**facts, "missing": CUDA.missing}
+    return {**facts, "architectures": CUDA.module.ARCHITECTURES}
 
 
 def describe() -> dict[str, Any]:
-    """Versions, processors and kernels. `missing` says why a kernel cannot run, and the mend."""
+    """Versions, processors and kernels. `missing` says why a kernel is absent, and the fix."""
     return {
         "capsroute": __version__,
         "torch": str(torch.__version__),

@@ -2,8 +2,8 @@
 
     python3 -m scripts.gpu_check [STAGE ...] [--out FILE] [--commit COMMIT]
 
-It needs no network. A failing stage does not stop the later ones. Stages run one by one add to
-the same file for as long as the commit is the same.
+It needs no network. A failing stage does not stop the later ones. Each model of GPU has a file
+of its own, in which a stage replaces only what it measures.
 """
 
 import argparse
@@ -16,8 +16,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-from benchmarks import results_file
-from benchmarks.results_file import RESULTS, ROOT
+import torch
+
+from benchmarks.results_file import ROOT, ResultFile
 
 Commands = dict[str, list[str]]
 
@@ -37,15 +38,15 @@ def sanitizer(tool: str) -> list[str]:
     options = "--error-exitcode 1 --print-limit 20 --report-api-errors no"
     return [
         *shlex.split(f"compute-sanitizer --tool {tool} --kernel-name kns=capsroute {options}"),
-        *python("-m pytest -q -p no:cacheprovider tests/test_cuda_paths.py -m gpu -k small"),
+        *python("-m pytest -q -p no:cacheprovider tests/cuda/test_paths.py -m gpu -k small"),
     ]
 
 
-def stages(out: Path, commit: str) -> dict[str, Commands]:
+def stages(out: ResultFile) -> dict[str, Commands]:
     """Each stage's commands, which run side by side. A stage that times has only one."""
 
     def timed(target: str) -> list[str]:
-        options = ["--out", str(out), "--commit", commit]
+        options = ["--out", str(out.path.resolve()), "--commit", out.commit]
         return [*python(f"-m benchmarks.run {target} --device cuda"), *options]
 
     def warm(targets: str) -> list[str]:
@@ -97,11 +98,11 @@ def execute(name: str, command: list[str], logs: Path, limit: float) -> dict[str
     return {"status": status, "seconds": seconds, "last_lines": tail[-2:]}
 
 
-def run_together(commands: Commands, out: Path, logs: Path, limit: float) -> bool:
+def run_together(commands: Commands, out: ResultFile, logs: Path, limit: float) -> bool:
     with ThreadPoolExecutor(len(commands)) as pool:
         names = {pool.submit(execute, *item, logs, limit): item[0] for item in commands.items()}
         for finished in as_completed(names):
-            results_file.update(out, stages={names[finished]: finished.result()})
+            out.record(f"stage:{names[finished]}", finished.result())
     return all(finished.result()["status"] == "passed" for finished in names)
 
 
@@ -114,7 +115,7 @@ def main() -> int:
         default=[name for name in names if name not in OPTIONAL],
         help=f"any of {', '.join(names)}; by default all but {' and '.join(OPTIONAL)}",
     )
-    parser.add_argument("--out", type=Path, default=RESULTS / "cuda.json", help="the result file")
+    parser.add_argument("--out", type=Path, help="another result file to add to")
     parser.add_argument("--logs", type=Path, default=LOGS, help="the folder for full logs")
     parser.add_argument("--commit", help="the commit to record, where there is no git checkout")
     parser.add_argument("--limit", type=float, default=240, help="seconds allowed to a stage")
@@ -122,15 +123,17 @@ def main() -> int:
     if unknown := set(arguments.stages) - set(names):
         parser.error(f"no stage is called {', '.join(sorted(unknown))}")
 
-    out, commit = arguments.out.resolve(), arguments.commit or results_file.current_commit()
+    if not torch.cuda.is_available():
+        parser.error(f"torch {torch.__version__} sees no GPU")
+
+    out = ResultFile("cuda", arguments.out, arguments.commit)
     arguments.logs.mkdir(parents=True, exist_ok=True)
-    results_file.start(out, commit)
-    every_stage, passed = stages(out, commit), True
+    every_stage, passed = stages(out), True
     for group in GROUPS:
         chosen = [every_stage[name] for name in group if name in arguments.stages]
         if commands := {name: command for stage in chosen for name, command in stage.items()}:
             passed &= run_together(commands, out, arguments.logs, arguments.limit)
-    print(f"gpu-check {'passed' if passed else 'FAILED'}: see {out} and {arguments.logs}")
+    print(f"gpu-check {'passed' if passed else 'FAILED'}: see {out.path} and {arguments.logs}")
     return 0 if passed else 1
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..reference import real_dtype
+from ..ops.options import real_dtype
 
 Routed = Tensor | tuple[Tensor, Tensor]
 
@@ -74,11 +74,6 @@ class Dense:
 # Each keeps its couplings as [B, I, J] or [B, J, I], whichever `inputs_axis` says.
 Formulation = type[Broadcast | Batched | Dense]
 FORMULATIONS: dict[str, Formulation] = {"broadcast": Broadcast, "batched": Batched, "dense": Dense}
-
-
-def votes(x: Tensor, weight: Tensor) -> Tensor:
-    """With x first, D is the product's innermost axis, as every formulation wants it."""
-    return torch.einsum("bie,ijde->bijd", x, weight)
 
 
 def squash(s: Tensor) -> Tensor:

@@ -1,14 +1,11 @@
 """Measurements reduced to the best contender of each kind, in words and units."""
 
-from typing import Any
-
 from .timing import Figures
 
 PASS_TITLES = {"forward": "Forward", "backward": "Forward with backward"}
 KIND_TITLES = {
     "ours": "capsroute",
     "ours/graph": "capsroute, CUDA graph",
-    "ours+compile": "capsroute, compiled model",
     "tutorial": "Tutorial loop",
     "eager": "Best eager",
     "compile": "torch.compile",
@@ -22,20 +19,15 @@ def kind(contender: str) -> str:
     return contender.partition("/")[0] + ("/graph" if contender.endswith("/graph") else "")
 
 
-def is_plain(contender: str) -> bool:
-    return not contender.startswith(("ours", "read"))
+def waited(figures: Figures) -> float:
+    """The seconds that a user waits for a call. On a GPU, "median" leaves out the host's share."""
+    return figures.get("wall", figures["median"])
 
 
 def best_of_each_kind(figures: dict[str, Figures]) -> dict[str, Figures]:
-    slowest_first = sorted(figures, key=lambda name: -figures[name]["median"])
+    slowest_first = sorted(figures, key=lambda name: -waited(figures[name]))
     best = {kind(name): figures[name] for name in slowest_first}
     return {name: best[name] for name in KIND_TITLES if name in best}
-
-
-def speedup(figures: dict[str, Figures]) -> float:
-    """How many times as fast our plain call is as the fastest plain PyTorch of any kind."""
-    plain = (f["median"] for name, f in figures.items() if is_plain(name))
-    return min(plain) / figures["ours"]["median"]
 
 
 def duration(seconds: float) -> str:
@@ -47,12 +39,3 @@ def duration(seconds: float) -> str:
 
 def memory(size: float) -> str:
     return f"{size / 1e6:,.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
-
-
-def summary(result: dict[str, Any]) -> str:
-    """One line for a workload's result."""
-    passes = (
-        f"{which} {duration(result[which]['ours']['median'])} ({speedup(result[which]):.2f}×)"
-        for which in PASS_TITLES
-    )
-    return f"{result['name']}:{result['variant']}: {', '.join(passes)}"

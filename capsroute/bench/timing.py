@@ -1,5 +1,6 @@
 """Clocks for the CPU and for CUDA, contenders taking turns on them, and peak memory."""
 
+import ctypes
 import functools
 import itertools
 import os
@@ -17,6 +18,16 @@ Figures = dict[str, float]
 SHORTEST_TURN = 0.01
 # In GPU cycles. A call that waits for the GPU is never hidden, so the head start has a limit.
 _HEAD_START, _LONGEST_HEAD_START = 2**19, 2**26
+
+
+def keep_pages() -> bool:
+    """Have malloc keep freed memory for the rest of the process; false where it is not glibc's.
+
+    Otherwise each large temporary is mapped afresh, and page faults are most of plain PyTorch's time.
+    """
+    trim_threshold, mmap_max = -1, -4
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    return bool(mallopt and mallopt(mmap_max, 0) and mallopt(trim_threshold, -1))
 
 
 def synchronize(device: torch.device) -> None:
@@ -61,19 +72,24 @@ class _ColdCudaClock:
 
 
 def take_turns(calls: dict[str, Call], device: torch.device, rounds: int) -> dict[str, Figures]:
-    """Each warm call's median and quartiles in seconds, over `rounds` turns each (at least 2)."""
-    wall = functools.partial(wall_seconds, device=device)
-    clock: Callable[[Call], float] = _ColdCudaClock(device) if device.type == "cuda" else wall
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
-            samples[name].append(clock(call))
+    """Each warm call's median and quartiles in seconds, over `rounds` turns each (at least 2).
+
+    On a GPU those are the device's own time, and "wall" is the median by the wall clock.
+    """
+
+    def sample(clock: Callable[[Call], float]) -> dict[str, list[float]]:
+        turns = [{name: clock(call) for name, call in calls.items()} for _ in range(rounds)]
+        return {name: [turn[name] for turn in turns] for name in calls}
+
+    wall = sample(functools.partial(wall_seconds, device=device))
     figures = {}
-    for name, seconds in samples.items():
+    for name, seconds in (
+        sample(_ColdCudaClock(device)) if device.type == "cuda" else wall
+    ).items():
         low, median, high = statistics.quantiles(seconds, method="inclusive")
         figures[name] = {"median": median, "low": low, "high": high, "rounds": rounds}
         if device.type == "cuda":
-            figures[name]["wall"] = wall(calls[name])
+            figures[name]["wall"] = statistics.median(wall[name])
     return figures
 
 

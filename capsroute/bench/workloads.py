@@ -1,14 +1,16 @@
-"""The shapes and variants that are benchmarked, and their inputs."""
+"""The shapes that are benchmarked, their inputs, and the ways to route them."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..check import LAYOUTS, OPTIONS, Case, Tensors
-from ..reference import real_dtype
+from ..ops.routing import dynamic_routing
+from .baselines import FORMULATIONS, Routed, route, tutorial
 
+Router = Callable[..., Routed]
 Shape = tuple[int, int, int, int]
 
 SHAPES: dict[str, Shape] = {
@@ -20,80 +22,25 @@ SHAPES: dict[str, Shape] = {
     "convolutional": (16384, 32, 8, 16),
     "tiny": (4, 20, 4, 16),
 }
-# Beside the sizes that fill a vector, and with too few samples to go round the threads.
-ODD_SHAPES: list[Shape] = [(64, 1000, 7, 10), (2, 1152, 13, 12), (32, 600, 11, 24), (1, 900, 9, 48)]
-VARIANTS: dict[str, dict[str, Any]] = {
-    "plain": {},
-    **{option: {"options": (option,)} for option in OPTIONS},
-    **{name: {"dtype": getattr(torch, name)} for name in ("float64", "bfloat16", "float16")},
-    **{layout: {"layout": layout} for layout in ("BJID", "JBID", "sliced")},
-    # Outputs that share their votes differ only through their initial logits.
-    "shared": {"layout": "shared", "options": ("logits",)},
-    "expand": {"layout": "unexpanded", "options": ("logits",)},
-    "outputs": {"layout": "unexpanded", "options": ("logits",)},
-}
-LAYERS: dict[str, dict[str, Any]] = {"layer": {}, "shared-layer": {"layout": "shared"}}
 
 
 @dataclass(frozen=True)
 class Workload:
-    name: str
+    """Routing of float32 votes with no options. benchmarks/workloads.py has other kinds."""
+
     shape: Shape
-    variant: str = "plain"
-    E: int = 0  # the input size of a layer, which forms its votes too
 
-    def __str__(self) -> str:
-        return f"{self.name}:{self.variant}"
+    def tensors(self, device: torch.device) -> dict[str, Tensor]:
+        """The tensor arguments, and each result's upstream gradient, as `grad_<result>`."""
+        B, _, J, D = self.shape
+        generator = torch.Generator(device).manual_seed(0)
+        normal = functools.partial(torch.randn, generator=generator, device=device)
+        return {"u_hat": normal(self.shape).mul_(0.5), "grad_v": normal(B, J, D)}
 
-    @property
-    def case(self) -> Case:
-        return Case(self.shape, E=self.E, **(VARIANTS | LAYERS)[self.variant])
+    def ours(self) -> Router:
+        return functools.partial(dynamic_routing, backend="native")
 
-    def tensors(self, device: torch.device) -> Tensors:
-        """The tensor arguments, and the upstream `grad_v` and `grad_c`.
-
-        Padding is finite and no route is closed, so that a baseline need not pay to guard against
-        either.
-        """
-        B, I, J, D = self.shape
-        case = self.case
-        if self.E:
-            return case.tensors(device)
-        seeded: dict[str, Any] = {
-            "generator": torch.Generator(device).manual_seed(case.seed),
-            "device": device,
-        }
-        normal = functools.partial(torch.randn, dtype=real_dtype(case.dtype), **seeded)
-        votes = normal(B, I, J, D).mul_(case.scale).to(case.dtype)
-        made = {
-            "u_hat": LAYOUTS[case.layout](votes),
-            "grad_v": normal(B, J, D).to(case.dtype),
-        }
-        if "bias" in case.options:
-            made["bias"] = normal(J, D)
-        if "logits" in case.options:
-            made["logits"] = normal(B, I, J)
-        if "mask" in case.options:
-            lengths = torch.randint(I // 2 + 1, I + 1, (B, 1), **seeded)
-            made["mask"] = torch.arange(I, device=device) < lengths
-        if "couplings" in case.options:
-            made["grad_c"] = normal(B, I, J).to(case.dtype)
-        return made
-
-
-SUITES = {
-    "shapes": [Workload(name, shape) for name, shape in SHAPES.items()],
-    "odd": [Workload("x".join(map(str, shape)), shape) for shape in ODD_SHAPES],
-    "options": [
-        Workload(name, SHAPES[name], variant)
-        for name in ("mnist", "recommender")
-        for variant in VARIANTS
-        if variant != "plain"
-    ],
-    "layers": [
-        Workload("mnist", SHAPES["mnist"], "layer", E=8),
-        Workload("one-image", SHAPES["one-image"], "layer", E=8),
-        Workload("recommender", SHAPES["recommender"], "shared-layer", E=64),
-    ],
-}
-WORKLOADS = {str(workload): workload for suite in SUITES.values() for workload in suite}
+    def baselines(self) -> dict[str, Router]:
+        """The tutorial loop, and each faster formulation in plain PyTorch."""
+        routers = {n: functools.partial(route, sweeps) for n, sweeps in FORMULATIONS.items()}
+        return {"tutorial": tutorial, **routers}

@@ -11,6 +11,7 @@ import torch
 from rich.console import Console
 
 from ..errors import UserError
+from ..training.ranks import own_device
 from . import commands, stored, train
 from .arguments import parse
 
@@ -28,6 +29,9 @@ COMMANDS: dict[str, Callable[[Namespace, Console], Any]] = {
 def _run(argv: list[str] | None) -> int:
     arguments = parse(argv)
     if "device" in arguments and arguments.device.type == "cuda":
+        if arguments.command == "train":
+            arguments.device = own_device(arguments.device)
+        # This opens a context, so no other GPU may be made current before it.
         torch.cuda.set_device(arguments.device)
     console = Console(stderr=arguments.json, markup=False, highlight=False, emoji=False)
     # Under torchrun, rank 0 speaks for the run.

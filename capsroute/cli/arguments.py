@@ -11,8 +11,8 @@ import torch
 from .. import __version__
 from ..bench.workloads import SHAPES
 from ..errors import UserError
+from ..models import MODELS
 from ..training.loop import Recipe
-from ..training.runs import MODELS
 
 _DATA = "mnist, fashion-mnist, sample, a .npz, or a folder of IDX files or of train/ and test/"
 
@@ -74,7 +74,7 @@ def _train_options(train: argparse.ArgumentParser) -> None:
         "dropout": (dict(type=_probability, metavar="P"), "the share of features dropped"),
         "validation": (dict(type=_whole, metavar="N"), "training images to hold out"),
         "seed": (dict(type=_whole, metavar="N"), "for weights, order, shifts and dropout"),
-        "amp": (dict(action="store_true"), "compute in bfloat16"),
+        "amp": (dict(action="store_true"), "compute in bfloat16, or float16 on older GPUs"),
         "compile": (dict(action="store_true"), "use torch.compile"),
     }
     for name, (kind, meaning) in options.items():

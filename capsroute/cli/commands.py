@@ -9,16 +9,17 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from .. import check as checks
-from .. import machine, native
-from ..bench import contenders, report
+from .. import machine
+from ..bench import contenders, report, timing
 from ..bench.workloads import Workload
 from ..errors import UserError
+from ..ops.backend import backend_of
 
 Findings = dict[str, Any]
 
 
 def _require_kernel(device: torch.device) -> None:
-    if reason := native.why_missing(device):
+    if reason := backend_of(device).why_missing(device):
         raise UserError(reason)
 
 
@@ -69,18 +70,20 @@ def check(arguments: Namespace, console: Console) -> Findings:
 def bench(arguments: Namespace, console: Console) -> Findings:
     device, shape = arguments.device, arguments.shape
     _require_kernel(device)
-    workload = Workload("x".join(map(str, shape)), shape)
+    kept = device.type == "cpu" and timing.keep_pages()
     with console.status("Compiling the baselines and timing"):
-        result = contenders.measure(workload, device, contenders.names(device))
-    console.print(f"Votes {list(shape)}, float32, r = {workload.case.r}, on {device}")
+        result = contenders.measure(Workload(shape), device)
+    console.print(f"Votes {list(shape)}, float32, r = 3, on {device}")
+    if kept:
+        console.print("The allocator keeps its pages, so no contender pays for page faults")
     for which, title in report.PASS_TITLES.items():
         numbers = (Column(name, justify="right") for name in ("Time", "× ours", "Peak memory"))
         table = Table(Column(title, min_width=26), *numbers, box=None)
         for kind, figures in report.best_of_each_kind(result[which]).items():
             table.add_row(
                 report.KIND_TITLES[kind],
-                report.duration(figures["median"]),
-                f"{figures['median'] / result[which]['ours']['median']:.2f}",
+                report.duration(report.waited(figures)),
+                f"{report.waited(figures) / report.waited(result[which]['ours']):.2f}",
                 report.memory(figures["peak_bytes"]) if "peak_bytes" in figures else "",
             )
         console.print("", table)

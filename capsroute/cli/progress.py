@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bars
 
-from ..training.formats import Progress
+from ..data.formats import Progress
 
 
 @contextlib.contextmanager

@@ -7,16 +7,17 @@ import torch
 from rich.console import Console
 from rich.table import Column, Table
 
+from ..data.formats import Progress
+from ..data.sources import Split, load_test
 from ..errors import UserError
-from ..training import Run, data, evaluation, load_run
-from ..training.formats import Progress
+from ..training import Run, evaluation, load_run
 from .progress import bar
 
 
-def _test_split(run: Run, name: str | None, progress: Progress) -> data.Split:
+def _test_split(run: Run, name: str | None, progress: Progress) -> Split:
     """The test images of `name`, or of the run's own data, labelled with the run's indices."""
     name = name or run.description.recipe.data
-    (images, labels), classes = data.load_test(name, progress)
+    (images, labels), classes = load_test(name, progress)
     shape = run.description.config["image_shape"]
     # Test pictures may all be grey though some training pictures were not.
     if list(images.shape[1:]) not in (shape, [1, *shape[1:]]):
@@ -32,11 +33,11 @@ def _test_split(run: Run, name: str | None, progress: Progress) -> data.Split:
         if str(label) not in indices:
             raise UserError(f"{name} has the class {label!r}, which {run.folder} does not know")
     table = torch.tensor([indices[str(label)] for label in classes])
-    return data.Split(images.expand(-1, *shape), table[labels])
+    return Split(images.expand(-1, *shape), table[labels])
 
 
 def _counts(
-    run: Run, split: data.Split, angles: tuple[int, ...], progress: Progress
+    run: Run, split: Split, angles: tuple[int, ...], progress: Progress
 ) -> dict[int, torch.Tensor]:
     """The confusion matrix at each angle."""
     counts: dict[int, torch.Tensor] = {}
@@ -83,7 +84,7 @@ def evaluate(arguments: Namespace, console: Console) -> dict[str, Any]:
 
 
 def predict(arguments: Namespace, console: Console) -> list[dict[str, Any]]:
-    from ..training import pictures  # Pillow and matplotlib would slow every other command's start.
+    from ..data import pictures  # Pillow and matplotlib would slow every other command's start.
 
     run = load_run(arguments.run)
     shape, framing = tuple(run.description.config["image_shape"]), run.description.framing

@@ -12,8 +12,9 @@ import psutil
 import torch
 from rich.console import Console
 
+from ..data import sources
 from ..errors import UserError
-from ..training import data, ranks, runs
+from ..training import ranks, runs
 from ..training.loop import Metrics, Recipe, Trainer
 from .progress import bar
 
@@ -23,7 +24,7 @@ def _settle(arguments: Namespace) -> tuple[Recipe, Path | None, runs.Description
     names = (field.name for field in dataclasses.fields(Recipe))
     given = {name: getattr(arguments, name) for name in names if name in arguments}
     if "data" in given:
-        given["data"] = data.absolute(given["data"])
+        given["data"] = sources.absolute(given["data"])
     out = arguments.out or (runs.newest() if arguments.resume else None)
     if out is None or runs.is_vacant(out):
         # With its options, one command line can serve a job's first start and every restart.
@@ -55,13 +56,13 @@ def _check_size(description: runs.Description, device: torch.device) -> None:
     # Weights, gradients and Adam's two moments.
     needed = 4 * sum(x.nbytes for x in model.parameters())
     if device.type == "cuda":
-        room = torch.cuda.get_device_properties(device).total_memory
+        available = torch.cuda.get_device_properties(device).total_memory
     else:
-        room = psutil.virtual_memory().total
-    if needed > room:
+        available = psutil.virtual_memory().total
+    if needed > available:
         raise UserError(
             f"{images} are too large: a model for {description.config['image_shape']} needs over"
-            f" {needed / 1e9:,.0f} GB, and {device} has {room / 1e9:,.0f} GB; scale them down"
+            f" {needed / 1e9:,.0f} GB, and {device} has {available / 1e9:,.0f} GB; scale them down"
         )
 
 
@@ -104,7 +105,7 @@ def train(arguments: Namespace, console: Console) -> dict[str, Any]:
     with ranks.joined(arguments.device) as team, contextlib.ExitStack() as hold:
         recipe, out, stored = team.on_first(lambda: _settle(arguments))
         with bar(console) as progress:
-            dataset = data.load(recipe.data, progress)
+            dataset = sources.load(recipe.data, progress)
         description = stored or runs.Description.of(recipe, dataset)
         if stored and stored.data_checksum != dataset.checksum():
             raise UserError(f"{recipe.data} is not the data that {out} was started with")

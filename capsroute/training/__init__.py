@@ -1,4 +1,4 @@
-"""Training: data, the loop, the files of a run, evaluation and figures."""
+"""Training: the loop, the files of a run, evaluation and figures."""
 
 from .runs import Run, load_run
 

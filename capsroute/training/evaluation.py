@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from .augment import rotate
-from .data import Split
+from ..data.augmentation import rotate
+from ..data.sources import Split
 from .ranks import Ranks
 
 ANGLES = tuple(range(-60, 61, 15))

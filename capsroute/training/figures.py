@@ -14,14 +14,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
-from ..linear import capsule_linear
-from ..models import CapsNet
-from . import evaluation, files
-from .data import Split
+from .. import files
+from ..data.sources import Split
+from ..models.classifier import Couplings, Mosaic
+from . import evaluation
 from .runs import Run
 
-# How far each dimension of a capsule is moved, as in Sabour, Frosst and Hinton (2017).
-NUDGES = torch.linspace(-0.25, 0.25, 7)
 MOST_CLASSES = 10
 # A class may be called "$5", which is no formula.
 STYLE: Any = {
@@ -44,9 +42,9 @@ def _names(runs: list[Run]) -> list[str]:
 
 def _mosaic(axes: Axes, images: Tensor, across: list[str], down: list[str]) -> None:
     """Show images [rows, columns, C, H, W], from 0 to 1, with a name for each column and row."""
-    tiles = torch.nn.functional.pad(images.cpu(), [1] * 4, value=1)
-    H, W = tiles.shape[-2:]
-    pixels = tiles.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
+    framed = torch.nn.functional.pad(images.cpu(), [1] * 4, value=1)
+    H, W = framed.shape[-2:]
+    pixels = framed.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
     axes.imshow(pixels.squeeze(2).numpy(), cmap="gray", vmin=0, vmax=1)
     axes.set_xticks([(i + 0.5) * W for i in range(len(across))], across)
     axes.set_yticks([(i + 0.5) * H for i in range(len(down))], down)
@@ -114,48 +112,26 @@ def _slant(classes: list[str]) -> int:
     return 90 if max(map(len, classes)) > 3 else 0
 
 
-def reconstructions(model: CapsNet, images: Tensor, names: list[str]) -> Figure:
-    figure = _figure(9, 2.2)
-    rows = torch.stack([images, model(images).reconstruction])
-    _mosaic(figure.subplots(), rows, names, ["Input", "Redrawn"])
-    return figure
-
-
-def dimensions(model: CapsNet, image: Tensor) -> Figure:
-    """Redraw one image with each dimension of its longest capsule moved in turn."""
-    capsules, lengths, _ = model(image[None])
-    label, D = lengths.argmax(1), capsules.shape[2]
-    moves = (NUDGES[:, None, None] * torch.eye(D)).to(capsules.device).flatten(0, 1)
-    drawn = model.decoder(capsules + moves[:, None], label.expand(len(moves)))
-    figure = _figure(9, 4.4)
+def mosaic(content: Mosaic) -> Figure:
+    figure = _figure(9, min(1.1 * len(content.rows), 4.4))
     axes = figure.subplots()
-    nudges = [f"{nudge:+.2f}" if abs(nudge) > 1e-6 else "0" for nudge in NUDGES.tolist()]
-    _mosaic(axes, drawn.unflatten(0, (-1, D)), [str(d + 1) for d in range(D)], nudges)
-    axes.set(
-        title="What each dimension of a class capsule draws", xlabel="Dimension", ylabel="Added"
-    )
+    _mosaic(axes, content.images, content.columns, content.rows)
+    axes.set(title=content.title, xlabel=content.across, ylabel=content.down)
     return figure
 
 
-def couplings(model: CapsNet, image: Tensor, classes: list[str]) -> Figure:
-    """The couplings of one image after each iteration. Inputs are sorted by the winner's."""
-    layer, primary = model.class_capsules, model.primary(model.features(image[None]))
-    routed = [
-        capsule_linear(primary, layer.weight, r, return_couplings=True)
-        for r in range(1, layer.r + 1)
-    ]
-    capsules, last = routed[-1]
-    order = last[0, :, capsules[0].norm(dim=1).argmax()].argsort(descending=True)
-    figure = _figure(2.2 + 2.4 * layer.r, 3.2)
-    shown, *panels = figure.subplots(1, layer.r + 1, width_ratios=[1] + [2] * layer.r)
+def heat_maps(content: Couplings, classes: list[str]) -> Figure:
+    image, couplings = content.image, content.couplings.cpu()
+    count = len(couplings)
+    figure = _figure(2.2 + 2.4 * count, 3.2)
+    shown, *panels = figure.subplots(1, count + 1, width_ratios=[1] + [2] * count)
     _mosaic(shown, image[None, None], [], [])
     # Most couplings stay near the even share, so the scale is set by the bulk, not the extremes.
     even = 1 / len(classes)
-    reach = float(np.quantile((last - even).abs().cpu().numpy(), 0.99))
+    reach = float(np.quantile((couplings[-1] - even).abs().numpy(), 0.99))
     scale = CenteredNorm(even, min(even, max(1e-3, reach)))
-    for r, (axes, (_, c)) in enumerate(zip(panels, routed, strict=True), 1):
-        rows = c[0, order].T.cpu().numpy()
-        heat = axes.imshow(rows, "RdBu_r", scale, aspect="auto", interpolation="nearest")
+    for r, (axes, c) in enumerate(zip(panels, couplings, strict=True), 1):
+        heat = axes.imshow(c.T.numpy(), "RdBu_r", scale, aspect="auto", interpolation="nearest")
         axes.set(title=f"Iteration {r}", xlabel="Primary capsule, sorted", yticks=[])
     if len(classes) <= 2 * MOST_CLASSES:
         panels[0].set_yticks(range(len(classes)), classes)
@@ -166,15 +142,13 @@ def couplings(model: CapsNet, image: Tensor, classes: list[str]) -> Figure:
 def _of_run(run: Run, split: Split, counts: Tensor) -> Iterator[tuple[str, Figure]]:
     classes = [str(label) for label in run.classes]
     yield "confusion", confusion_matrix(counts, classes)
-    if isinstance(model := run.model, CapsNet):
-        # The first test image of each class: none is picked for its looks.
-        labels = split.labels.unique()[:MOST_CLASSES]
-        firsts = (split.labels == labels[:, None]).byte().argmax(1)
-        device = next(model.parameters()).device
-        images, first = split.images[firsts].to(device) / 255, split.images[0].to(device) / 255
-        yield "reconstructions", reconstructions(model, images, [classes[i] for i in labels])
-        yield "dimensions", dimensions(model, first)
-        yield "couplings", couplings(model, first, classes)
+    # The first test image of each class: none is picked for its looks.
+    labels = split.labels.unique()[:MOST_CLASSES]
+    firsts = (split.labels == labels[:, None]).byte().argmax(1)
+    device = next(run.model.parameters()).device
+    examples, first = split.images[firsts].to(device) / 255, split.images[0].to(device) / 255
+    for name, content in run.model.figures(examples, [classes[i] for i in labels], first).items():
+        yield name, mosaic(content) if isinstance(content, Mosaic) else heat_maps(content, classes)
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The training recipe: loss, optimizer, schedule, and the loop over an epoch."""
+"""The training recipe: optimizer, schedule, and the loop over an epoch."""
 
 import math
 import time
@@ -8,24 +8,20 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..cnn import CNNOutput
+from ..data.augmentation import draw_shifts, shift
+from ..data.sources import Dataset, hold_out
 from ..errors import UserError
-from ..losses import MarginLoss
-from .augment import draw_shifts, shift
-from .data import Dataset, hold_out
+from ..models import Classifier
 from .evaluation import shared_accuracy
+from .precision import Precision
 from .ranks import Ranks
 
-RECONSTRUCTION_WEIGHT = 0.0005
 WARMUP_STEPS = 30
 
 Metrics = dict[str, float]
-
-_margin_loss = MarginLoss()
 
 
 @dataclass(frozen=True)
@@ -45,19 +41,6 @@ class Recipe:
     compile: bool = False
 
 
-def training_loss(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-    """The margin loss, plus a little of the squared error summed over each image's pixels.
-
-    For a CNN, the cross-entropy.
-    """
-    output = model(images, labels)
-    if isinstance(output, CNNOutput):
-        return F.cross_entropy(output.logits, labels)
-    capsules, _, reconstruction = output
-    squared_error = (reconstruction - images).square().flatten(1).sum(1).mean()
-    return _margin_loss(capsules, labels) + RECONSTRUCTION_WEIGHT * squared_error
-
-
 def make_optimizer(model: nn.Module, lr: float = Recipe.lr) -> torch.optim.Optimizer:
     return torch.optim.Adam(model.parameters(), lr, betas=(0.9, 0.95), fused=True)
 
@@ -71,24 +54,28 @@ def lr_factor(step: int, steps: int) -> float:
     return min((step + 1) / (WARMUP_STEPS + 1), (steps - step) / decay)
 
 
-def train_step(
-    model: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    images: Tensor,
-    labels: Tensor,
-    amp: bool = False,
-    weight: float = 1.0,
-) -> Tensor:
-    """One step on the loss times `weight`, which is returned."""
-    # bfloat16 has float32's range, so the loss needs no scaling and no check on the host.
-    with torch.autocast(images.device.type, torch.bfloat16, enabled=amp):
-        loss = training_loss(model, images, labels)
-    if weight != 1:
-        loss = weight * loss
-    loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    return loss.detach()
+class Step:
+    """One step of a model on its own loss. `forward` is the model, maybe wrapped or compiled."""
+
+    def __init__(
+        self,
+        model: Classifier,
+        optimizer: torch.optim.Optimizer,
+        precision: Precision,
+        forward: Callable[..., Any] | None = None,
+    ) -> None:
+        self.model, self.optimizer, self.precision = model, optimizer, precision
+        self.forward = model if forward is None else forward
+
+    def __call__(self, images: Tensor, labels: Tensor, weight: float = 1.0) -> Tensor:
+        """Descend on the loss times `weight`, and return that."""
+        with self.precision.autocast():
+            loss = self.model.loss(self.forward(images, labels), images, labels)
+        if weight != 1:
+            loss = weight * loss
+        self.precision.descend(loss, self.optimizer)
+        self.optimizer.zero_grad()
+        return loss.detach()
 
 
 def _seed(*numbers: int) -> int:
@@ -99,10 +86,10 @@ class Trainer:
     """Trains `model` on its rank's device.
 
     An epoch's order, shifts, dropout and rates follow from the recipe and the epoch's number, so
-    the weights and Adam's moments are all the state that there is.
+    the weights, Adam's moments and any loss scale are all the state that there is.
     """
 
-    def __init__(self, model: nn.Module, dataset: Dataset, recipe: Recipe, ranks: Ranks) -> None:
+    def __init__(self, model: Classifier, dataset: Dataset, recipe: Recipe, ranks: Ranks) -> None:
         self.recipe, self.ranks = recipe, ranks
         self.model = model.to(ranks.device)
         self.train, held = hold_out(dataset.train.to(ranks.device), recipe.validation)
@@ -112,11 +99,13 @@ class Trainer:
         self.steps_per_epoch = math.ceil(len(self.train.labels) / recipe.batch_size)
         self.optimizer = make_optimizer(model, recipe.lr)
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.stepped: Any = model
+        forward: Any = model
         if ranks.size > 1:
-            self.stepped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+            forward = DistributedDataParallel(model, gradient_as_bucket_view=True)
         if recipe.compile:
-            self.stepped = torch.compile(self.stepped, dynamic=False)
+            forward = torch.compile(forward, dynamic=False)
+        self.precision = Precision.mixed(ranks) if recipe.amp else Precision(ranks.device)
+        self.learn = Step(model, self.optimizer, self.precision, forward)
 
     def plan(self, epoch: int) -> list[tuple[Tensor, Tensor]]:
         """Each step's images and their shifts: the same on any device and any number of ranks."""
@@ -140,7 +129,7 @@ class Trainer:
         even = len(rows) / self.ranks.size
         batch = self.batch(*mine) if len(mine[0]) else self.batch(rows[:1], moves[:1])
         weight = len(mine[0]) / even
-        return even * train_step(self.stepped, self.optimizer, *batch, self.recipe.amp, weight)
+        return even * self.learn(*batch, weight)
 
     def epoch(self, epoch: int, on_step: Callable[[], None] = lambda: None) -> Metrics:
         """Train through an epoch, counted from 1, and measure the model after it."""
@@ -170,9 +159,10 @@ class Trainer:
         tensors = {f"model/{name}": x for name, x in self.model.state_dict().items()}
         for name, parameter in self.model.named_parameters():
             tensors |= {f"{key}/{name}": x for key, x in self.optimizer.state[parameter].items()}
-        return tensors
+        return tensors | self.precision.state()
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
+        self.precision.restore(tensors)
         self.model.load_state_dict({n: tensors[f"model/{n}"] for n in self.model.state_dict()})
         for name, parameter in self.model.named_parameters():
             self.optimizer.state[parameter] = {

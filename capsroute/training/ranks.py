@@ -47,18 +47,26 @@ class Ranks:
         return outcome[0]
 
 
+def _is_alone() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) == 1
+
+
+def own_device(device: torch.device) -> torch.device:
+    """The device that this process is to use for `device`: under torchrun, a GPU of its own."""
+    if _is_alone() or device.type != "cuda":
+        return device
+    here, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if here > gpus:
+        raise UserError(f"{here} processes need a GPU each, but this machine shows {gpus}")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+
+
 @contextlib.contextmanager
 def joined(device: torch.device) -> Iterator[Ranks]:
-    """Meet the other ranks, over NCCL with a GPU each, or over Gloo."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    """Join the other ranks, over NCCL or Gloo. `device` is this process's own, and is current."""
+    if _is_alone():
         yield Ranks(device)
         return
-    if device.type == "cuda":
-        here, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-        if here > gpus:
-            raise UserError(f"{here} processes need a GPU each, but this machine shows {gpus}")
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield Ranks(device, dist.get_rank(), dist.get_world_size())

@@ -2,7 +2,7 @@
 
 run.json is written first, and says how the run is made. After each epoch the checkpoint is
 replaced, and only then the weights and the metrics, which follow from it: so a run that is killed
-between any two writes is mended by writing those two again. A finished run drops its checkpoint.
+between any two writes is repaired by writing those two again. A finished run drops its checkpoint.
 """
 
 import contextlib
@@ -17,20 +17,19 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..cnn import CNN
+from .. import files
+from ..data import framing
+from ..data.formats import Label
+from ..data.sources import Dataset
 from ..errors import UserError
-from ..models import CapsNet
-from . import files, framing
-from .data import Dataset
-from .formats import Label
+from ..models import MODELS, Classifier
 from .loop import Metrics, Recipe
 
 FORMAT = 1
 DESCRIPTION, METRICS = "run.json", "metrics.jsonl"
 WEIGHTS, CHECKPOINT = "model.safetensors", "checkpoint.safetensors"
-MODELS = {"capsnet": CapsNet, "cnn": CNN}
 DEFAULT_HOME = Path("runs")
 
 
@@ -47,11 +46,9 @@ class Description:
     @classmethod
     def of(cls, recipe: Recipe, dataset: Dataset) -> "Description":
         images = dataset.train.images
-        config = dict(
-            image_shape=list(images.shape[1:]), classes=len(dataset.classes), dropout=recipe.dropout
+        config = MODELS[recipe.model].arguments(
+            list(images.shape[1:]), len(dataset.classes), recipe.dropout, recipe.routing_iterations
         )
-        if recipe.model == "capsnet":
-            config["r"] = recipe.routing_iterations
         return cls(recipe, config, dataset.classes, framing.measure(images), dataset.checksum())
 
     @classmethod
@@ -68,7 +65,7 @@ class Description:
     def to_json(self, **more: Any) -> str:
         return json.dumps({"format": FORMAT, **asdict(self), **more}, indent=1)
 
-    def new_model(self) -> nn.Module:
+    def new_model(self) -> Classifier:
         return MODELS[self.recipe.model](**self.config)
 
 
@@ -77,7 +74,7 @@ class Run:
     """A stored run. `model` is on the CPU, in evaluation mode, as it was after `epoch`."""
 
     folder: Path
-    model: nn.Module
+    model: Classifier
     epoch: int
     description: Description
     metrics: list[Metrics]
@@ -170,8 +167,8 @@ def create(out: Path | None, description: Description, hold: contextlib.ExitStac
 
 
 def taken(folder: Path) -> UserError:
-    mend = ", or add --resume" if (folder / DESCRIPTION).exists() else ""
-    return UserError(f"{folder} is already in use; choose another --out{mend}")
+    advice = ", or add --resume" if (folder / DESCRIPTION).exists() else ""
+    return UserError(f"{folder} is already in use; choose another --out{advice}")
 
 
 def record(

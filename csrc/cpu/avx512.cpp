@@ -2,7 +2,7 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#include "layer.h"
+#include "instruction_sets.h"
 
 #define CAPSROUTE_SET avx512
 #define CAPSROUTE_VECTOR_BYTES 64

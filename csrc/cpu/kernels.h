@@ -1,57 +1,13 @@
-// The kernels of one instruction set, and how a batch is shared among threads. The including file
-// defines CAPSROUTE_SET, the namespace, and CAPSROUTE_VECTOR_BYTES, and includes layer.h first.
+// The kernels of one instruction set. The including file includes instruction_sets.h first, and
+// defines CAPSROUTE_SET, the namespace, and CAPSROUTE_VECTOR_BYTES.
 #pragma once
 
-#include "backward.h"
-#include "forward.h"
-#include "groups.h"
+#include "convolution/kernels.h"
+#include "layer/microbatches.h"
+#include "routing/batch.h"
 
 namespace capsroute::CAPSROUTE_SET {
 
-// Threads take whole samples, which needs no meeting and keeps a sample in one core's cache.
-// They share a sample that is far too large for that, so that the cache they have in common holds
-// just one, and those left over that are too few to go round, if sharing is faster.
-template <typename Kernel, typename Real>
-void solve_batch(const Problem& p, const Threads& threads) {
-  const double sample_cost = double(p.I) * p.J * ceil_div(p.D, kLanes<Real>);
-  const int workers = std::clamp<double>(p.B * sample_cost / kForkCost, 1, threads.count);
-  const int sharers = std::min<int64_t>(workers, ceil_div(p.I, kBlock));
-  const int64_t left_over = p.B % workers;
-  int64_t whole = p.B;
-  if (left_over * (sample_cost / sharers + kForkCost) < sample_cost) whole -= left_over;
-  // With fewer than 8 blocks each, the threads' shares could be too uneven.
-  if (sample_cost / workers > 20 * kForkCost && p.I / kBlock >= 8 * workers) whole = 0;
-  if (whole > 0) {
-    const int parts = std::min<int64_t>(workers, whole);
-    threads.run(parts, [&](int part) {
-      Kernel kernel(p, Threads{});
-      const Range range = share_of(whole, part, parts);
-      for (int64_t sample = range.begin; sample < range.end; ++sample) kernel.solve(sample);
-    });
-  }
-  if (whole < p.B) {
-    Kernel kernel(p, Threads{sharers, threads.launch});
-    for (int64_t sample = whole; sample < p.B; ++sample) kernel.solve(sample);
-  }
-}
-
-template <typename T>
-void solve_as(const Problem& p, const Threads& threads) {
-  if (p.pass == Pass::kForward) return solve_batch<Forward<T>, RealOf<T>>(p, threads);
-  solve_batch<Backward<T>, RealOf<T>>(p, threads);
-}
-
-void solve(const Problem& p, const Threads& threads) {
-  switch (p.dtype) {
-    case Dtype::kFloat32:
-      return solve_as<float>(p, threads);
-    case Dtype::kFloat64:
-      return solve_as<double>(p, threads);
-    case Dtype::kBfloat16:
-      return solve_as<Bfloat16>(p, threads);
-    case Dtype::kFloat16:
-      return solve_as<Float16>(p, threads);
-  }
-}
+const Kernels kKernels{solve, solve_layer, convolution::multiply_batch, convolution::transform};
 
 }  // namespace capsroute::CAPSROUTE_SET

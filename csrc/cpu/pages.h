@@ -1,17 +1,23 @@
-// Memory for large results, whose page faults would otherwise cost more than their arithmetic.
+// Huge pages for large results, whose page faults would otherwise cost more than their arithmetic.
 #pragma once
 
-#include <cstddef>
+#include <sys/mman.h>
 
-#include "operators.h"
+#include <cstddef>
+#include <cstdint>
 
 namespace capsroute {
 
-// Fewer faults for memory that is about to be written for the first time.
-void ask_for_huge_pages(void* data, size_t bytes);
-
-// No faults: a tensor like `fresh`, which must be dense and unused, on the memory of an earlier one
-// that has since been freed, if there is one. Its storage cannot grow.
-Tensor recycled(Tensor fresh);
+// A hint about the whole huge pages within an array that is about to be written for the first
+// time. A refusal is harmless.
+inline void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kHugePage = 2 << 20;
+  if (bytes < 2 * kHugePage) return;
+  const size_t skipped = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  madvise(static_cast<char*>(data) + skipped, (bytes - skipped) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
+#endif
+}
 
 }  // namespace capsroute

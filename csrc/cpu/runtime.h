@@ -16,8 +16,10 @@
 #include <utility>
 #include <vector>
 
-#include "problem.h"
-#include "squash.h"
+#include "common/integers.h"
+#include "common/problem.h"
+#include "common/rule.h"
+#include "common/squash.h"
 
 #define CAPSROUTE_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
@@ -34,8 +36,6 @@
 namespace capsroute {
 
 constexpr int kCacheLine = 64;
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a - 1) / b + 1; }
 
 struct Range {
   int64_t begin, end;
@@ -61,6 +61,12 @@ struct Threads {
   }
 };
 
+// Torch reports this as a RuntimeError too, and batch-size finders look for its allocator's words.
+[[noreturn]] inline void throw_cpu_out_of_memory(const std::string& wanted) {
+  throw std::runtime_error(
+      "DefaultCPUAllocator: can't allocate memory: capsroute ran out of memory for " + wanted);
+}
+
 // An uninitialised array on cache lines of its own, as long as the product of `extents`.
 template <typename T>
 class Buffer {
@@ -70,10 +76,8 @@ class Buffer {
     for (const int64_t extent : extents) bytes *= extent;
     if (bytes == 0) return;
     if (bytes < 0x1p53) memory_.reset(new (std::nothrow) char[size_t(bytes) + 2 * kCacheLine]);
-    if (!memory_) {
-      throw std::runtime_error("capsroute cannot allocate " + std::to_string(bytes / 0x1p30) +
-                               " GiB of working memory; route fewer capsules or iterations");
-    }
+    if (!memory_)
+      throw_cpu_out_of_memory(std::to_string(bytes / 0x1p30) + " GiB of working memory");
     char* start = memory_.get();
     data_ = reinterpret_cast<T*>(start + -reinterpret_cast<uintptr_t>(start) % kCacheLine);
   }

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cuda/plan.h"
+#include "cuda/routing/plan.h"
 
 namespace capsroute::emulator {
 

@@ -2,10 +2,10 @@
 #include <cstring>
 #include <deque>
 
-#include "cuda/kernels.h"
-#include "cuda/plan_bindings.h"
+#include "bindings/plan.h"
+#include "bindings/routing.h"
+#include "cuda/routing/kernels.h"
 #include "machine.h"
-#include "operators.h"
 
 namespace capsroute::emulator {
 namespace {
@@ -76,9 +76,11 @@ void run(const Problem& problem, const Tensor&) {
   memory.return_results();
 }
 
+constexpr Device kDevice{run, false, throw_cuda_out_of_memory};
+
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(capsroute_emulated, CPU, library) { implement_operators<run>(library); }
+STABLE_TORCH_LIBRARY_IMPL(capsroute_emulated, CPU, library) { implement_routing<kDevice>(library); }
 
 PYBIND11_MODULE(_emulator, module) {
   module.def("configure", [](unsigned new_seed, int sms, int per_block, int per_sm, int reserved,

@@ -1,0 +1,1 @@
+"""The layers of a capsule network, and its loss."""

@@ -1,0 +1,29 @@
+"""The samples that the spectral method would get wrong.
+
+A transform mixes all positions of a map. So every result is rounded in proportion to the largest
+window of its sample, not to its own, and one NaN reaches them all.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# The largest error of the method, as a share of the typical result of a sample's largest window.
+# The tests hold it to this.
+ROUNDING = 5e-6
+# A sample is safe if its windows are alike in size, or if that error is small in absolute terms.
+# Either way a result is within 1e-4 of conv2d's, times its window's typical result if that is over 1.
+WIDEST_RATIO, TOLERANCE = 8, 1e-4
+
+
+def find(maps: Tensor, weight: Tensor, window: int, stride: int) -> Tensor:
+    """A bool for each sample of `maps`, which `weight` is to be applied to: whether it is unsafe."""
+    squares = torch.linalg.vector_norm(maps, dim=1, keepdim=True).square_()
+    sizes = F.avg_pool2d(squares, window, stride).flatten(1).div_(maps.shape[1]).sqrt_()
+    smallest, largest = sizes.aminmax(dim=1)
+    # Written so that NaN and infinity are never safe.
+    safe = largest - WIDEST_RATIO * smallest <= 0
+    if not safe.all():
+        gain = torch.linalg.vector_norm(weight, dim=(2, 3)).norm(dim=1).max()
+        safe |= ROUNDING * gain * largest <= TOLERANCE
+    return ~safe

@@ -1,0 +1,37 @@
+"""The decoder, which draws an image from class capsules."""
+
+import math
+
+from torch import Tensor, nn
+
+from ..ops.tracing import fx_leaf
+from .losses import class_lengths, multi_hot
+
+
+class Decoder(nn.Module):
+    """Draws images [B, *image_shape], with pixels from 0 to 1, from capsules [B, classes, dim]."""
+
+    def __init__(
+        self, classes: int = 10, dim: int = 16, image_shape: tuple[int, ...] = (1, 28, 28)
+    ) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Linear(classes * dim, 512),
+            nn.ReLU(),
+            nn.Linear(512, 1024),
+            nn.ReLU(),
+            nn.Linear(1024, math.prod(image_shape)),
+            nn.Sigmoid(),
+            nn.Unflatten(1, tuple(image_shape)),
+        )
+
+    def forward(self, capsules: Tensor, labels: Tensor | None = None) -> Tensor:
+        """See only the capsules of `labels`, or with no labels the longest capsule."""
+        return self.layers(_shown(capsules, labels))
+
+
+@fx_leaf
+def _shown(capsules: Tensor, labels: Tensor | None) -> Tensor:
+    lengths = class_lengths(capsules.detach())
+    shown = multi_hot(lengths.argmax(1) if labels is None else labels, lengths)
+    return (capsules * shown.to(capsules.dtype)[..., None]).flatten(1)

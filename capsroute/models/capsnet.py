@@ -1,0 +1,138 @@
+"""The CapsNet of Sabour, Frosst and Hinton (2017)."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..layers.capsules import CapsuleLinear, PrimaryCaps
+from ..layers.convolution import Convolution, in_fastest_layout
+from ..layers.decoder import Decoder
+from ..layers.losses import MarginLoss, class_lengths
+from ..ops.backend import BackendName
+from ..ops.linear import capsule_linear
+from ..ops.tracing import fx_leaf
+from .classifier import Classifier, Couplings, Mosaic, exportable
+
+_KERNEL, _CHANNELS, _TYPES, _PRIMARY_DIM, _CLASS_DIM = 9, 256, 32, 8, 16
+# Two unpadded convolutions leave one position of an image this small.
+SMALLEST_SIDE = 2 * _KERNEL - 1
+RECONSTRUCTION_WEIGHT = 0.0005
+
+_margin_loss = MarginLoss()
+
+
+class CapsNetOutput(NamedTuple):
+    """Class capsules [B, classes, 16], their lengths [B, classes], and the images redrawn."""
+
+    capsules: Tensor
+    lengths: Tensor
+    reconstruction: Tensor
+
+
+class CapsNet(Classifier):
+    """A convolution, primary capsules, routed class capsules and a decoder.
+
+    `image_shape` is (channels, height, width). `dropout` acts on the first convolution's features.
+    `backend` governs every layer. `init_std` and `options` go to `CapsuleLinear`.
+    """
+
+    def __init__(
+        self,
+        image_shape: tuple[int, ...] = (1, 28, 28),
+        classes: int = 10,
+        r: int = 3,
+        *,
+        dropout: float = 0.0,
+        init_std: float | None = 0.01,
+        backend: BackendName = "auto",
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self.image_shape, self.backend = tuple(image_shape), backend
+        if len(image_shape) != 3 or min(image_shape[1:]) < SMALLEST_SIDE:
+            raise ValueError(
+                f"image_shape must be (channels, height, width) with sides of at least"
+                f" {SMALLEST_SIDE} pixels, got {self.image_shape}"
+            )
+        rows, columns = ((side - SMALLEST_SIDE) // 2 + 1 for side in image_shape[1:])
+        self.features = nn.Sequential(
+            Convolution(image_shape[0], _CHANNELS, _KERNEL, backend=backend),
+            nn.ReLU(inplace=True),
+            nn.Dropout(dropout),
+        )
+        self.primary = PrimaryCaps(
+            _CHANNELS, _TYPES, _PRIMARY_DIM, _KERNEL, stride=2, backend=backend
+        )
+        self.class_capsules = CapsuleLinear(
+            _TYPES * rows * columns,
+            _PRIMARY_DIM,
+            classes,
+            _CLASS_DIM,
+            r,
+            init_std=init_std,
+            backend=backend,
+            **options,
+        )
+        self.decoder = Decoder(classes, _CLASS_DIM, self.image_shape)
+
+    def forward(self, images: Tensor, labels: Tensor | None = None) -> CapsNetOutput:
+        """Classify images [B, *image_shape]. The decoder draws `labels`, or the predicted class."""
+        features = self.features(_prepared(images, self.image_shape, self.backend))
+        capsules = self.class_capsules(self.primary(features))
+        reconstruction = self.decoder(capsules, labels)
+        return exportable(CapsNetOutput(capsules, class_lengths(capsules), reconstruction))
+
+    @staticmethod
+    def arguments(
+        image_shape: list[int], classes: int, dropout: float, iterations: int
+    ) -> dict[str, Any]:
+        return Classifier.arguments(image_shape, classes, dropout, iterations) | {"r": iterations}
+
+    @staticmethod
+    def loss(output: CapsNetOutput, images: Tensor, labels: Tensor) -> Tensor:
+        """The margin loss, plus a little of the squared error summed over each image's pixels."""
+        squared_error = (output.reconstruction - images).square().flatten(1).sum(1).mean()
+        return _margin_loss(output.capsules, labels) + RECONSTRUCTION_WEIGHT * squared_error
+
+    def figures(
+        self, examples: Tensor, names: list[str], image: Tensor
+    ) -> dict[str, Mosaic | Couplings]:
+        redrawn = torch.stack([examples, self(examples).reconstruction])
+        return {
+            "reconstructions": Mosaic(redrawn, names, ["Input", "Redrawn"]),
+            "dimensions": self._dimensions(image),
+            "couplings": self._couplings(image),
+        }
+
+    def _dimensions(self, image: Tensor) -> Mosaic:
+        """Redraw an image with each dimension of its longest capsule moved, as in the paper."""
+        capsules, lengths, _ = self(image[None])
+        nudges = torch.linspace(-0.25, 0.25, 7)
+        moves = (nudges[:, None, None] * torch.eye(_CLASS_DIM)).to(image.device).flatten(0, 1)
+        drawn = self.decoder(capsules + moves[:, None], lengths.argmax(1).expand(len(moves)))
+        return Mosaic(
+            drawn.unflatten(0, (-1, _CLASS_DIM)),
+            [str(d + 1) for d in range(_CLASS_DIM)],
+            [f"{nudge:+.2f}" if abs(nudge) > 1e-6 else "0" for nudge in nudges.tolist()],
+            title="What each dimension of a class capsule draws",
+            across="Dimension",
+            down="Added",
+        )
+
+    def _couplings(self, image: Tensor) -> Couplings:
+        """An image's couplings after each iteration, with inputs sorted by the winning class's."""
+        layer, primary = self.class_capsules, self.primary(self.features(image[None]))
+        keywords = dict(bias=layer.bias, return_couplings=True, **layer.options)
+        routed = [capsule_linear(primary, layer.weight, r + 1, **keywords) for r in range(layer.r)]
+        capsules, last = routed[-1]
+        order = last[0, :, capsules[0].norm(dim=1).argmax()].argsort(descending=True)
+        return Couplings(image, torch.cat([c[:, order] for _, c in routed]))
+
+
+@fx_leaf
+def _prepared(images: Tensor, image_shape: tuple[int, ...], backend: BackendName) -> Tensor:
+    if images.shape[1:] != image_shape:
+        wanted = ", ".join(map(str, image_shape))
+        raise ValueError(f"images must be [B, {wanted}], got {list(images.shape)}")
+    return in_fastest_layout(images, backend)

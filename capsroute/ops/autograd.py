@@ -1,0 +1,142 @@
+"""The one protocol between an operation's kernels and autograd."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, get_type_hints
+
+import torch
+from torch import Tensor
+
+from .backend import BACKENDS, LIBRARY, define
+from .tracing import needs_plain_torch
+
+Tensors = Sequence[Tensor]
+
+_SCHEMA_TYPES = {int: "int", int | None: "SymInt?", bool: "bool", Tensor | None: "Tensor?"}
+_OPERATIONS: dict[str, "Operation"] = {}
+
+
+class Operation:
+    """Defines the operators `capsroute::NAME` and `capsroute::NAME_backward`, and joins them.
+
+        NAME(*options, *operands, keep) -> (*results, kept)
+        NAME_backward(*options, *operands, kept, *results' gradients, *wanted) -> gradients
+
+    `record` is the NamedTuple of the options, with its optional tensors last. `kept` is what
+    backward needs of forward, beside the arguments. There is a `wanted` flag and a gradient for
+    each name in `differentiable`. A result that is not wanted may come back empty, and the
+    gradient of a tensor that the batch shares may come back for each sample.
+
+    `plain(options, *operands)` gives the same results in plain PyTorch.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        record: Any,
+        operands: tuple[str, ...],
+        results: tuple[str, ...],
+        differentiable: tuple[str, ...],
+        plain: Callable[..., Tensors],
+    ) -> None:
+        self.name, self.backward_name = name, f"{name}_backward"
+        self.record, self.plain = record, plain
+        types = {field: _SCHEMA_TYPES[kind] for field, kind in get_type_hints(record).items()}
+        self.option_count = len(types)
+        self.scalar_count = sum(kind != "Tensor?" for kind in types.values())
+        types |= dict.fromkeys(operands, "Tensor")
+        self.places = tuple(map(list(types).index, differentiable))
+
+        arguments = ", ".join(f"{kind} {argument}" for argument, kind in types.items())
+        upstream = ", ".join(f"Tensor? grad_{result}" for result in results)
+        wanted = ", ".join(f"bool want_{argument}" for argument in differentiable)
+        self.schemas = (
+            f"{name}({arguments}, bool keep) -> ({'Tensor, ' * len(results)}Tensor)",
+            f"{name}_backward({arguments}, Tensor kept, {upstream}, {wanted})"
+            f" -> ({', '.join(['Tensor'] * len(differentiable))})",
+        )
+        for schema in self.schemas:
+            define(schema)
+        _OPERATIONS[name] = self
+
+    def flat(self, function: Callable[..., Tensors]) -> Callable[..., Tensors]:
+        """`function(options, ...)`, made to take the options one by one, as operators do."""
+        count = self.option_count
+        return lambda *arguments: function(self.record(*arguments[:count]), *arguments[count:])
+
+    def implement(
+        self, key: str, forward: Callable[..., Tensors], backward: Callable[..., Tensors]
+    ) -> None:
+        """Register Python functions for a dispatch key, or with "fake" for tensors without data."""
+        for name, function in ((self.name, forward), (self.backward_name, backward)):
+            if key == "fake":
+                torch.library.register_fake(f"capsroute::{name}", self.flat(function), lib=LIBRARY)
+            else:
+                LIBRARY.impl(name, self.flat(function), key)
+
+    def fused(self, options: tuple[Any, ...], *operands: Tensor) -> Tensors:
+        """The results from the operators, under autograd."""
+        arguments = (*options, *operands)
+        if torch.is_grad_enabled():
+            for place in self.places:
+                if arguments[place] is not None and arguments[place].requires_grad:
+                    return _Fused.apply(self.name, *arguments)
+        return _run(self.name, arguments, False)[:-1]
+
+    def plain_gradients(
+        self, arguments: Sequence[Any], upstream: Sequence[Tensor | None], wanted: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """Backward through `plain`, for gradients that are to be differentiated or transformed."""
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Aliases keep the arguments apart where one was computed from another.
+            aliases = [x.view_as(x) if isinstance(x, Tensor) else x for x in arguments]
+            results = self.flat(self.plain)(*aliases)
+        used = [(y, g) for y, g in zip(results, upstream, strict=True) if g is not None]
+        grads = iter(
+            torch.autograd.grad(
+                [y for y, _ in used],
+                [aliases[place] for place, want in zip(self.places, wanted, strict=True) if want],
+                [g for _, g in used],
+                create_graph=create_graph,
+                materialize_grads=True,
+            )
+        )
+        return [next(grads) if want else None for want in wanted]
+
+
+def _run(name: str, arguments: Sequence[Any], *more: Any) -> Any:
+    """Call an operator of the backend that the last operand is on."""
+    return BACKENDS[arguments[-1].device.type].operators[name](*arguments, *more)
+
+
+class _Fused(torch.autograd.Function):
+    """Written with `ctx`, which costs a third of `setup_context` per call."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, *arguments: Any) -> tuple[Tensor, ...]:
+        *results, kept = _run(name, arguments, True)
+        count = _OPERATIONS[name].scalar_count
+        ctx.operation, ctx.scalars = name, arguments[:count]
+        ctx.save_for_backward(*arguments[count:], kept)
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> Any:
+        operation = _OPERATIONS[ctx.operation]
+        *arguments, kept = *ctx.scalars, *ctx.saved_tensors
+        # torch.compile gives a gradient even to a result that came back empty.
+        upstream = [g if g is not None and g.numel() else None for g in given]
+        grads: list[Tensor | None] = [None] * len(arguments)
+        if all(g is None for g in upstream):
+            return None, *grads
+        needed = ctx.needs_input_grad[1:]
+        wanted = [needed[place] for place in operation.places]
+        if torch.is_grad_enabled() or needs_plain_torch():
+            found: Any = operation.plain_gradients(arguments, upstream, wanted)
+        else:
+            found = _run(operation.backward_name, arguments, kept, *upstream, *wanted)
+        for place, grad in zip(operation.places, found, strict=True):
+            if needed[place]:
+                grads[place] = grad.sum(0) if grad.dim() > arguments[place].dim() else grad
+        return None, *grads

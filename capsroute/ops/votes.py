@@ -1,0 +1,45 @@
+"""The votes of capsules x [B, I, E] under a weight [I or 1, J, D, E], and the check of both."""
+
+import torch
+from torch import Tensor
+
+from .options import check_dense, check_dtype
+
+
+def check_factors(x: Tensor, weight: Tensor) -> tuple[int, ...]:
+    """The shape of the votes."""
+    for name, factor in (("x", x), ("weight", weight)):
+        check_dense(name, factor)
+        check_dtype(name, factor)
+    if x.dim() != 3:
+        raise ValueError(f"x must be [B, I, E], got {list(x.shape)}")
+    B, I, E = x.shape
+    if weight.dim() != 4 or (weight.shape[0] != 1 and weight.shape[0] != I) or weight.shape[3] != E:
+        raise ValueError(
+            f"weight must be [{I}, J, D, {E}] or [1, J, D, {E}] beside x {list(x.shape)},"
+            f" got {list(weight.shape)}"
+        )
+    if weight.device != x.device:
+        raise ValueError(f"weight is on {weight.device}, but x is on {x.device}")
+    if product_dtype(weight) != product_dtype(x):
+        raise TypeError(f"weight must have the dtype of x, {x.dtype}, got {weight.dtype}")
+    return B, I, weight.shape[1], weight.shape[2]
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which autocast would hand `x` to a matrix product."""
+    kind = x.device.type
+    if x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return x.dtype
+
+
+def unmasked(x: Tensor, mask: Tensor | None) -> Tensor:
+    """`x` with its masked capsules zeroed: NaN padding would reach the weight's gradient."""
+    return x if mask is None else torch.where(mask[..., None], x, 0)
+
+
+def form(x: Tensor, weight: Tensor) -> Tensor:
+    """The votes [B, I, J, D]."""
+    # With x first, D is the product's innermost axis, so routing takes it without a copy.
+    return torch.einsum("bie,ijde->bijd", x, weight)

@@ -1,0 +1,55 @@
+// How a batch is shared among threads.
+#pragma once
+
+#include "backward.h"
+#include "forward.h"
+
+namespace capsroute::CAPSROUTE_SET {
+
+// A thread normally takes whole samples, which needs no barrier and keeps a sample in one core's
+// cache. Threads divide the inputs of one sample in two cases: when it is far too large for that
+// cache, and when fewer samples are left than there are threads, if dividing is faster.
+template <typename Kernel, typename Real>
+void solve_batch(const Problem& p, const Threads& threads) {
+  const double sample_cost = double(p.I) * p.J * ceil_div(p.D, kLanes<Real>);
+  const int workers = std::clamp<double>(p.B * sample_cost / kForkCost, 1, threads.count);
+  const int sharers = std::min<int64_t>(workers, ceil_div(p.I, kBlock));
+  const int64_t left_over = p.B % workers;
+  int64_t whole = p.B;
+  if (left_over * (sample_cost / sharers + kForkCost) < sample_cost) whole -= left_over;
+  // With fewer than 8 blocks each, the threads' shares could be too uneven.
+  if (sample_cost / workers > 20 * kForkCost && p.I / kBlock >= 8 * workers) whole = 0;
+  if (whole > 0) {
+    const int parts = std::min<int64_t>(workers, whole);
+    threads.run(parts, [&](int part) {
+      Kernel kernel(p, Threads{});
+      const Range range = share_of(whole, part, parts);
+      for (int64_t sample = range.begin; sample < range.end; ++sample) kernel.solve(sample);
+    });
+  }
+  if (whole < p.B) {
+    Kernel kernel(p, Threads{sharers, threads.launch});
+    for (int64_t sample = whole; sample < p.B; ++sample) kernel.solve(sample);
+  }
+}
+
+template <typename T>
+void solve_as(const Problem& p, const Threads& threads) {
+  if (p.pass == Pass::kForward) return solve_batch<Forward<T>, RealOf<T>>(p, threads);
+  solve_batch<Backward<T>, RealOf<T>>(p, threads);
+}
+
+void solve(const Problem& p, const Threads& threads) {
+  switch (p.dtype) {
+    case Dtype::kFloat32:
+      return solve_as<float>(p, threads);
+    case Dtype::kFloat64:
+      return solve_as<double>(p, threads);
+    case Dtype::kBfloat16:
+      return solve_as<Bfloat16>(p, threads);
+    case Dtype::kFloat16:
+      return solve_as<Float16>(p, threads);
+  }
+}
+
+}  // namespace capsroute::CAPSROUTE_SET

@@ -1,0 +1,68 @@
+// The forward pass, a sample at a time: one sweep and one squash for each iteration.
+#pragma once
+
+#include "couplings.h"
+#include "rule.h"
+#include "votes.h"
+
+namespace capsroute::CAPSROUTE_SET {
+
+// Votes and results are stored as T.
+template <typename T>
+class Forward {
+ public:
+  Forward(const Problem& p, Threads threads)
+      : p_(p),
+        sweep_(p, threads),
+        votes_(p, threads.count),
+        rule_(p),
+        couplings_(sweep_),
+        routes_(sweep_, false),
+        query_{p.J, sweep_.vectors},
+        bias_{p.bias.data != nullptr, p.J, sweep_.vectors} {
+    if (const Real* bias = static_cast<const Real*>(p.bias.data)) {
+      read_capsules(p, bias, p.bias.stride[0], p.bias.stride[1], bias_.data());
+    }
+  }
+
+  void solve(int64_t sample) {
+    sweep_.sample = sample;
+    votes_.start(sample);
+    const Strided<3> couplings = per_route(p_, p_.couplings);
+    const V *query = nullptr, *bias = bias_.data();
+    for (int t = 0; t < p_.r; ++t) {
+      const bool last = t + 1 == p_.r;
+      couplings_.start(votes_, query);
+      V* s = sweep_.sum([&](const Inputs& inputs, V* partial) {
+        const Tile<Real> tile = votes_.read(inputs);
+        V* c = routes_[inputs];
+        couplings_.compute(inputs, tile, c);
+        tile.add_weighted(c, partial);
+        if (last && couplings.data) scatter<T>(couplings, inputs, p_.J, c);
+      });
+      for (int64_t k = 0; bias && k < p_.J * sweep_.vectors; ++k) s[k] += bias[k];
+      if (p_.sums) write_capsules<Real>(p_, p_.sums, sample * p_.r + t, s);
+      rule_.apply(t, s, query, query_.data());
+      query = query_.data();
+    }
+    write_capsules<T>(p_, p_.outputs, sample, query);
+    if (couplings.data) {
+      sweep_.each_masked(
+          [&](int64_t i) { std::fill_n(row_of<T>(couplings, sample, i), p_.J, T{}); });
+    }
+  }
+
+ private:
+  using Real = RealOf<T>;
+  using V = Vector<Real>;
+
+  const Problem& p_;
+  Sweep<Real> sweep_;
+  StoredVotes<T> votes_;
+  const Rule<Real> rule_;
+  Couplings<Real> couplings_;
+  const RouteStore<Real> routes_;
+  const Buffer<V> query_, bias_;
+};
+
+}  // namespace capsroute::CAPSROUTE_SET

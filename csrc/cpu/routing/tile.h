@@ -1,0 +1,139 @@
+// A tile is the votes of as many inputs as a vector has lanes. These are the three products on it.
+//
+// They use two kinds of array. "Capsules" are J rows of whole vectors, with lanes along D and
+// zeros past D. "Routes" are J vectors with a lane for each input, so that a softmax over the
+// outputs runs down vectors and needs no shuffle.
+#pragma once
+
+#include "cpu/simd/formats.h"
+#include "lookahead.h"
+
+namespace capsroute::CAPSROUTE_SET {
+
+template <typename Real>
+struct Tile {
+  // Where each input's J rows of whole vectors start. Lanes from `count` on repeat the first.
+  void* input[kLanes<Real>];
+  Dtype dtype;  // of the rows: Real's own, or in a tile that is only read, a half type
+  int count;
+  int64_t stride;  // from one output's row to the next
+  int64_t J, vectors;
+  Lookahead* lookahead;  // optional
+
+  // routes[j][l] = <vote(l, j), capsules[j]>
+  void dot(const Vector<Real>* capsules, Vector<Real>* routes) const {
+    with_votes([&](auto rows, auto type) { dot_rows<rows(), decltype(type)>(capsules, routes); });
+  }
+
+  // capsules[j] += the sum over l of routes[j][l] vote(l, j), where lanes past `count` are 0.
+  void add_weighted(const Vector<Real>* routes, Vector<Real>* capsules) const {
+    with_votes(
+        [&](auto rows, auto type) { add_weighted_rows<rows(), decltype(type)>(routes, capsules); });
+  }
+
+  // vote(l, j) = the sum over k < terms of routes[k][j][l] capsules[k][j]
+  void assign(const Vector<Real>* routes, const Vector<Real>* capsules, int64_t terms) const {
+    with_rows([&](auto rows) { assign_rows<rows()>(routes, capsules, terms); });
+  }
+
+ private:
+  using V = Vector<Real>;
+  static constexpr int kWidth = kLanes<Real>;
+
+  CAPSROUTE_INLINE Fetches take_fetches() const {
+    return lookahead ? lookahead->take(J * vectors) : Fetches{0, 0};
+  }
+
+  // The loops over inputs are unrolled into registers; a ragged tile takes a shorter version.
+  template <int kRows = kWidth, typename F>
+  CAPSROUTE_INLINE void with_rows(const F& f) const {
+    if constexpr (kRows > 2) {
+      if (count <= kRows / 2) return with_rows<kRows / 2>(f);
+    }
+    f(std::integral_constant<int, kRows>());
+  }
+
+  template <typename F>
+  CAPSROUTE_INLINE void with_votes(const F& f) const {
+    with_rows([&](auto rows) {
+      if constexpr (kWidensOnLoad && std::is_same_v<Real, float>) {
+        if (dtype == Dtype::kBfloat16) return f(rows, Bfloat16{});
+        if (dtype == Dtype::kFloat16) return f(rows, Float16{});
+      }
+      f(rows, Real{});
+    });
+  }
+
+  template <typename T>
+  CAPSROUTE_INLINE V vote(int lane, int64_t at) const {
+    V x;
+    convert<kWidth>(elements(&x), static_cast<const T*>(input[lane]) + at);
+    return x;
+  }
+
+  template <int kRows, typename T>
+  __attribute__((noinline)) void dot_rows(const V* capsules, V* __restrict routes) const {
+    Fetches fetches = take_fetches();
+    for (int64_t j = 0; j < J; ++j) {
+      V products[kRows];
+      int64_t at = j * stride;
+      V factor = *capsules++;
+      fetches.step();
+      CAPSROUTE_UNROLL
+      for (int l = 0; l < kRows; ++l) products[l] = vote<T>(l, at) * factor;
+      for (int64_t vector = 1; vector < vectors; ++vector) {
+        at += kWidth;
+        fetches.step();
+        factor = *capsules++;
+        CAPSROUTE_UNROLL
+        for (int l = 0; l < kRows; ++l) products[l] += vote<T>(l, at) * factor;
+      }
+      routes[j] = lane_sums<kRows>(products);
+    }
+  }
+
+  template <int kRows, typename T>
+  __attribute__((noinline)) void add_weighted_rows(const V* routes, V* __restrict capsules) const {
+    Fetches fetches = take_fetches();
+    constexpr int kChains = kRows < 8 ? 1 : kRows / 4;  // to hide the latency of a multiply-add
+    for (int64_t j = 0; j < J; ++j) {
+      const Real* weight = elements(routes + j);
+      int64_t at = j * stride;
+      for (int64_t vector = 0; vector < vectors; ++vector, at += kWidth) {
+        V sum[kChains];
+        fetches.step();
+        CAPSROUTE_UNROLL
+        for (int l = 0; l < kRows; ++l) {
+          const V u = vote<T>(l, at);
+          sum[l % kChains] = l < kChains ? u * weight[l] : u * weight[l] + sum[l % kChains];
+        }
+        CAPSROUTE_UNROLL
+        for (int k = 1; k < kChains; ++k) sum[0] += sum[k];
+        *capsules++ += sum[0];
+      }
+    }
+  }
+
+  template <int kRows>
+  __attribute__((noinline)) void assign_rows(const V* routes, const V* capsules,
+                                             int64_t terms) const {
+    const Tile tile = *this;  // a copy that the stores below cannot alias
+    for (int64_t j = 0; j < tile.J; ++j) {
+      for (int64_t vector = 0; vector < tile.vectors; ++vector) {
+        V sum[kRows] = {};
+        for (int64_t k = 0, row = j; k < terms; ++k, row += tile.J) {
+          const Real* weight = elements(routes + row);
+          const V factor = capsules[row * tile.vectors + vector];
+          CAPSROUTE_UNROLL
+          for (int l = 0; l < kRows; ++l) sum[l] += factor * weight[l];
+        }
+        // Backwards, so that the first input overwrites the lanes that repeat its address.
+        const int64_t at = j * tile.stride + vector * kWidth;
+        CAPSROUTE_UNROLL
+        for (int l = kRows - 1; l >= 0; --l) store(static_cast<Real*>(tile.input[l]) + at, sum[l]);
+      }
+    }
+  }
+};
+
+}  // namespace capsroute::CAPSROUTE_SET

@@ -1,0 +1,157 @@
+// Numbers in registers, and their conversion from and to the votes' dtype.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+#include <type_traits>
+
+#include "primitives.cuh"
+#include "sizes.h"
+
+namespace capsroute::cuda {
+
+template <typename T>
+using RealOf = std::conditional_t<sizeof(T) == 8, double, float>;
+
+template <typename Real>
+struct alignas(16) Quad {
+  Real x[4];
+};
+
+struct Add {
+  template <typename Real>
+  CAPSROUTE_DEVICE static Quad<Real> nothing() {
+    return {};
+  }
+
+  template <typename Real>
+  CAPSROUTE_DEVICE Quad<Real> operator()(Quad<Real> a, const Quad<Real>& b) const {
+    CAPSROUTE_UNROLL
+    for (int e = 0; e < 4; ++e) a.x[e] += b.x[e];
+    return a;
+  }
+};
+
+// A lane's part of one vote, or of a J x D vector. Padding holds zeros.
+template <typename Real>
+struct Slice {
+  static constexpr int kSize = max_slice(sizeof(Real));
+  static constexpr int kQuads = kSize / 4;
+  Quad<Real> quad[kQuads];
+
+  CAPSROUTE_DEVICE Real& operator[](int e) { return quad[e / 4].x[e % 4]; }
+  CAPSROUTE_DEVICE Real operator[](int e) const { return quad[e / 4].x[e % 4]; }
+
+  CAPSROUTE_DEVICE void add(Real weight, const Slice& other) {
+    CAPSROUTE_UNROLL
+    for (int e = 0; e < kSize; ++e) (*this)[e] = std::fma(weight, other[e], (*this)[e]);
+  }
+
+  // Spelled with fma, so that every sweep gets the same bits for the same logit.
+  CAPSROUTE_DEVICE Real dot(const Slice& other) const {
+    Real sums[2] = {};
+    CAPSROUTE_UNROLL
+    for (int e = 0; e < kSize; ++e) sums[e % 2] = std::fma((*this)[e], other[e], sums[e % 2]);
+    return sums[0] + sums[1];
+  }
+};
+
+// kBytes that move in one instruction.
+template <int kBytes>
+struct alignas(kBytes) Word {
+  using Part = std::conditional_t<kBytes == 2, uint16_t, uint32_t>;
+  Part part[kBytes / sizeof(Part)];
+};
+
+// The elements that one chunk of a slice holds in shared memory.
+template <typename T>
+struct alignas(kChunk) Chunk {
+  static constexpr int kSize = kChunk / sizeof(T);
+  static constexpr bool kHalf = sizeof(T) == 2;
+  using Part = std::conditional_t<kHalf, uint32_t, T>;
+  Part part[kChunk / sizeof(Part)];
+
+  CAPSROUTE_DEVICE void widen(Slice<RealOf<T>>& slice, int index) const {
+    CAPSROUTE_UNROLL
+    for (int e = 0; e < kSize; e += kHalf ? 2 : 1) {
+      const int to = index * kSize + e;
+      if constexpr (kHalf) {
+        unpack(T{}, part[e / 2], slice[to], slice[to + 1]);
+      } else {
+        slice[to] = part[e];
+      }
+    }
+  }
+
+  CAPSROUTE_DEVICE void narrow(const Slice<RealOf<T>>& slice, int index) {
+    CAPSROUTE_UNROLL
+    for (int e = 0; e < kSize; e += kHalf ? 2 : 1) {
+      const int from = index * kSize + e;
+      if constexpr (kHalf) {
+        part[e / 2] = pack(T{}, slice[from], slice[from + 1]);
+      } else {
+        part[e] = slice[from];
+      }
+    }
+  }
+};
+
+template <typename T>
+CAPSROUTE_DEVICE RealOf<T> load(const void* array, int64_t index) {
+  if constexpr (sizeof(T) == 2) {
+    float value, unused;
+    unpack(T{}, static_cast<const uint16_t*>(array)[index], value, unused);
+    return value;
+  } else {
+    return static_cast<const T*>(array)[index];
+  }
+}
+
+template <typename T>
+CAPSROUTE_DEVICE void store(void* array, int64_t index, RealOf<T> value) {
+  if constexpr (sizeof(T) == 2) {
+    static_cast<uint16_t*>(array)[index] = static_cast<uint16_t>(pack(T{}, value, 0));
+  } else {
+    static_cast<T*>(array)[index] = value;
+  }
+}
+
+// The first `count` of four elements, and zeros for the rest.
+template <typename T>
+CAPSROUTE_DEVICE Quad<RealOf<T>> load_quad(const void* array, int64_t index, int64_t stride,
+                                           int count) {
+  Quad<RealOf<T>> quad{};
+  CAPSROUTE_UNROLL
+  for (int e = 0; e < 4; ++e) {
+    if (e < count) quad.x[e] = load<T>(array, index + e * stride);
+  }
+  return quad;
+}
+
+template <typename T>
+CAPSROUTE_DEVICE void store_quad(void* array, int64_t index, int count, Quad<RealOf<T>> quad) {
+  CAPSROUTE_UNROLL
+  for (int e = 0; e < 4; ++e) {
+    if (e < count) store<T>(array, index + e, quad.x[e]);
+  }
+}
+
+template <int kRank>
+CAPSROUTE_DEVICE int64_t offset(const Strided<kRank>& array, int64_t a, int64_t b, int64_t c = 0) {
+  return a * array.stride[0] + b * array.stride[1] + (kRank > 2 ? c * array.stride[kRank - 1] : 0);
+}
+
+CAPSROUTE_DEVICE int lane_index() { return thread_index() & (kWarp - 1); }
+
+// The sum over each run of 2^count_log2 lanes, with the same bits in all of them.
+template <typename Real, int kCount>
+CAPSROUTE_DEVICE void sum_over_lanes(Real (&values)[kCount], int count_log2) {
+  CAPSROUTE_UNROLL
+  for (int level = 0; level < 5; ++level) {
+    if (level == count_log2) break;
+    CAPSROUTE_UNROLL
+    for (Real& value : values) value += shuffle_xor(value, 1 << level);
+  }
+}
+
+}  // namespace capsroute::cuda

@@ -1,0 +1,17 @@
+// Fills in a plan once its team and the size of its blocks are chosen.
+#pragma once
+
+#include "common/integers.h"
+#include "plan.h"
+
+namespace capsroute::cuda {
+
+// The part of a plan that says how a row is cut into slices, which no choice affects.
+Plan slice_rows(const Problem& problem);
+
+// The rest, for blocks of at most `warps`, and at most `stages` unless that is 0. Nothing, if the
+// device has too little shared memory.
+std::optional<Plan> lay_out(const Problem& problem, const Limits& limits, Plan plan, Team team,
+                            int blocks, int warps, int stages);
+
+}  // namespace capsroute::cuda
