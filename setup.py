@@ -53,7 +53,10 @@ def why_no_cuda() -> str | None:
 
 
 def sources(device: str) -> list[str]:
-    return [f"csrc/bindings/{device}.cpp", *sorted(f for s in ("cu", "cpp") for f in glob(f"csrc/{device}/**/*.{s}", recursive=True))]
+    return [
+        f"csrc/bindings/{device}.cpp",
+        *sorted(f for s in ("cu", "cpp") for f in glob(f"csrc/{device}/**/*.{s}", recursive=True)),
+    ]
 
 
 def cpu_extension() -> Extension:

@@ -112,8 +112,9 @@ def _large_layer(figures: Figures) -> list[str]:
         return []
     return [
         f"A layer of {list(large_layer.SHAPE)} with E = {large_layer.E}, whose votes would take"
-        f" {memory(layer['votes_bytes'])}, runs forward and backward in {duration(layer['seconds'])}."
-        f" Beyond its inputs and gradients it has {memory(layer['extra_bytes'])} resident."
+        f" {memory(layer['votes_bytes'])}, runs forward and backward in"
+        f" {duration(layer['seconds'])}. Beyond its inputs and gradients it has"
+        f" {memory(layer['extra_bytes'])} resident."
     ]
 
 

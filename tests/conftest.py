@@ -2,14 +2,19 @@
 
 import contextlib
 import os
+import sys
 from dataclasses import dataclass, field
+from unittest import mock
 
+import digits
 import emulator
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from capsroute import check, dynamic_routing, native
+from capsroute import check, dynamic_routing
+from capsroute.ops.backend import BACKENDS, CPU
+from capsroute.ops.routing import ROUTE
 
 settings.register_profile(
     "seeded",
@@ -23,10 +28,9 @@ settings.load_profile("seeded")
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     torch.set_num_threads(max(2, torch.get_num_threads() // int(workers)))
 
-CPU = torch.device("cpu")
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 # A CPU module that is missing must fail the tests with its reason, not drop them.
-INSTRUCTION_SETS = {"cpu": contextlib.nullcontext} if native.why_missing(CPU) else check.paths(CPU)
+INSTRUCTION_SETS = {"cpu": contextlib.nullcontext} if CPU.missing else CPU.paths()
 FUSED = [*INSTRUCTION_SETS, "emulated", GPU]
 
 
@@ -70,17 +74,16 @@ class Kernel:
         return self.verify(case.tensors(self.device), **case.keywords())
 
 
-@contextlib.contextmanager
-def _recorded(operator, launches):
-    real = getattr(native, operator)
+def _recorded(backend, launches):
+    def recording(name, operator):
+        def record(*arguments):
+            launches.append((name, arguments[ROUTE.option_count].data_ptr()))
+            return operator(*arguments)
 
-    def record(u_hat, *args):
-        launches.append((operator, u_hat.data_ptr()))
-        return real(u_hat, *args)
+        return record
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native, operator, record)
-        yield
+    routing = {n: recording(n, backend.operators[n]) for n in ("route", "route_backward")}
+    return mock.patch.object(backend, "operators", backend.operators | routing)
 
 
 def _kernel(name):
@@ -91,8 +94,7 @@ def _kernel(name):
             stack.enter_context(emulator.active())
         elif name in INSTRUCTION_SETS:
             stack.enter_context(INSTRUCTION_SETS[name]())
-        for operator in ("route", "route_backward"):
-            stack.enter_context(_recorded(operator, kernel.launches))
+        stack.enter_context(_recorded(BACKENDS[device], kernel.launches))
         yield kernel
 
 
@@ -115,3 +117,27 @@ def fused(request):
 def device(request):
     """Each real device, with its operators untouched, as torch.compile needs them."""
     return request.param
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def _forget_compiled_code():
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
+@pytest.fixture
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def in_a_folder_with_digits(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    digits.save()

@@ -10,14 +10,16 @@ import torch
 from safetensors.torch import load_file
 
 from capsroute.cli import main
-from capsroute.training import data
+from capsroute.data import sources
+from capsroute.training import loop, runs
+from capsroute.training.ranks import Ranks
 
 QUICK = ["--data", "digits.npz", "--epochs", "1", "--batch-size", "8", "--device", "cpu"]
 
 
 @functools.cache
 def sample():
-    return data.load("sample")
+    return sources.load("sample")
 
 
 def arrays(train=21, test=13):
@@ -38,6 +40,14 @@ def idx(values):
 
 def train(options=""):
     return main(["train", *QUICK, *options.split()])
+
+
+def trainer(device="cpu", **options):
+    recipe = loop.Recipe("digits.npz", **{"epochs": 1, "batch_size": 8, **options})
+    dataset = sources.load(recipe.data)
+    torch.manual_seed(0)
+    model = runs.Description.of(recipe, dataset).new_model()
+    return loop.Trainer(model, dataset, recipe, Ranks(torch.device(device)))
 
 
 def output(capsys, command):

@@ -6,8 +6,10 @@ import emulator
 import pytest
 import torch
 
-from capsroute import check, native, reference
+from capsroute import check
 from capsroute.check import Case
+from capsroute.ops import reference, votes
+from capsroute.ops.backend import CPU, OPERATORS
 
 
 def test_every_path_passes(device):
@@ -15,28 +17,23 @@ def test_every_path_passes(device):
     assert [outcome for outcome in outcomes if not outcome.passed] == []
     assert {outcome.case for outcome in outcomes} == set(check.CASES)
     if device == "cpu":
-        assert {outcome.path for outcome in outcomes} == set(
-            native.modules["cpu"].instruction_sets()
-        )
+        assert {outcome.path for outcome in outcomes} == set(CPU.module.instruction_sets())
 
 
 def test_the_cuda_paths_pass_when_emulated(monkeypatch):
-    with emulator.active(limits=emulator.GPUS["sm_90"]) as module:
-        monkeypatch.setitem(native.modules, "cuda", module)
-        paths = check.paths(torch.device("cuda"))
-        monkeypatch.setattr(check, "paths", lambda _: paths)
+    with emulator.active(limits=emulator.GPUS["sm_90"]):
         monkeypatch.setattr(check, "CASES", check.CASES[2::9])
         outcomes = list(check.check())
     assert [outcome for outcome in outcomes if not outcome.passed] == []
-    assert {outcome.path for outcome in outcomes} == set(paths)
+    assert {outcome.path for outcome in outcomes} == set(emulator.EmulatedBackend().paths())
 
 
 def test_a_wrong_gradient_fails_and_the_instruction_set_is_restored(monkeypatch):
-    backward, before = native.route_backward, native.modules["cpu"].instruction_set()
-    monkeypatch.setattr(native, "route_backward", lambda *a: [g * 1.01 for g in backward(*a)])
+    backward, before = OPERATORS["route_backward"], CPU.module.instruction_set()
+    monkeypatch.setitem(OPERATORS, "route_backward", lambda *a: [g * 1.01 for g in backward(*a)])
     outcome = next(check.check())
     assert (outcome.passed, outcome.tensor) == (False, "grad_u_hat")
-    assert native.modules["cpu"].instruction_set() == before
+    assert CPU.module.instruction_set() == before
 
 
 def test_a_device_without_a_kernel_is_an_error():
@@ -75,3 +72,47 @@ def test_nan_and_a_wrong_shape_fail():
     expected = check.Expected(Case((1, 30, 5, 8)).tensors())
     v = expected.exact["v"]
     assert expected.shares({"v": v * math.nan}) == expected.shares({"v": v[0]}) == {"v": math.inf}
+
+
+def test_one_wrong_row_among_many_fails():
+    tensors = Case((16, 500, 10, 16), dtype=torch.bfloat16, scale=0.05).tensors()
+    expected, results = check.Expected(tensors), check.run(tensors, backend="native")
+    assert max(expected.shares(results).values()) <= 1
+    wrong, exact = results["grad_u_hat"], expected.exact["grad_u_hat"]
+    wrong[3, 7, 2] = 0
+    assert (wrong - exact).norm() < torch.finfo(torch.bfloat16).eps * exact.norm()
+    assert expected.shares(results)["grad_u_hat"] > 1
+
+
+def _allow_tf32():
+    torch.backends.cuda.matmul.allow_tf32 = True
+
+
+def _allow_tf32_by_the_newer_setting():
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+
+
+@pytest.mark.parametrize(
+    "loosen",
+    [
+        _allow_tf32,
+        _allow_tf32_by_the_newer_setting,
+        lambda: torch.set_float32_matmul_precision("medium"),
+    ],
+    ids=["allow_tf32", "fp32_precision", "medium"],
+)
+def test_the_check_multiplies_in_full_precision_whatever_the_user_set(device, monkeypatch, loosen):
+    def settings():
+        libraries = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+        return tuple(library.fp32_precision for library in libraries)
+
+    seen, form = set(), votes.form
+    monkeypatch.setattr(votes, "form", lambda *xs: seen.add((xs[0].dtype, settings())) or form(*xs))
+    with check.full_precision():  # which undoes `loosen` for the other tests
+        loosen()
+        chosen = settings()
+        check._expected.cache_clear()
+        shares = check.errors(Case((37, 150, 10, 16), E=8), device)
+        assert settings() == chosen != ("ieee", "ieee")
+    assert max(shares.values()) <= 1
+    assert {used for dtype, used in seen if dtype == torch.float32} == {("ieee", "ieee")}

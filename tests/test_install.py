@@ -96,7 +96,7 @@ def test_sdist_installs_with_no_compiler_and_says_so(checkout, tmp_path):
     with zipfile.ZipFile(*unpacked.glob("dist/*.whl")) as wheel:
         wheel.extractall(site)
     assert (site / "capsroute/py.typed").exists()
-    assert len(list(site.glob("capsroute/training/sample/*.gz"))) == 4
+    assert len(list(site.glob("capsroute/data/sample/*.gz"))) == 4
 
     script = (
         "import torch, capsroute.cli; capsroute.cli.main(['info', '--json']);"

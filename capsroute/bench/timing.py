@@ -23,7 +23,7 @@ _HEAD_START, _LONGEST_HEAD_START = 2**19, 2**26
 def keep_pages() -> bool:
     """Have malloc keep freed memory for the rest of the process; false where it is not glibc's.
 
-    Otherwise each large temporary is mapped afresh, and page faults are most of plain PyTorch's time.
+    Otherwise each large temporary is mapped afresh, and page faults dominate plain PyTorch's time.
     """
     trim_threshold, mmap_max = -1, -4
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)

@@ -28,7 +28,7 @@ class Couplings(NamedTuple):
 
 
 class Classifier(nn.Module):
-    """Called as `model(images, labels=None)`. It gives a named tuple with `lengths` [B, classes]."""
+    """`model(images, labels=None)` gives a named tuple with `lengths` [B, classes]."""
 
     image_shape: tuple[int, ...]
 

@@ -124,7 +124,8 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> Any:
         operation = _OPERATIONS[ctx.operation]
-        *arguments, kept = *ctx.scalars, *ctx.saved_tensors
+        *tensors, kept = ctx.saved_tensors
+        arguments = [*ctx.scalars, *tensors]
         # torch.compile gives a gradient even to a result that came back empty.
         upstream = [g if g is not None and g.numel() else None for g in given]
         grads: list[Tensor | None] = [None] * len(arguments)

@@ -62,5 +62,6 @@ def fx_leaf(function: _Function) -> _Function:
         return function(*arguments, **keywords)
 
     # torch.compile keeps one small cache for each code object.
-    leaf.__code__ = leaf.__code__.replace(co_name=function.__name__)
-    return cast(_Function, leaf)
+    own: Any = leaf
+    own.__code__ = own.__code__.replace(co_name=function.__name__)
+    return cast(_Function, own)

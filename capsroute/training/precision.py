@@ -20,7 +20,7 @@ class Precision:
 
     @classmethod
     def mixed(cls, ranks: Ranks) -> "Precision":
-        """bfloat16 if every rank has it. Ranks average their gradients, so they must scale alike."""
+        """bfloat16 if every rank has it. Ranks average their gradients, so must scale alike."""
         lacking = ranks.sum(torch.tensor(int(not has_bfloat16(ranks.device)), device=ranks.device))
         return cls(ranks.device, torch.float16 if lacking else torch.bfloat16)
 

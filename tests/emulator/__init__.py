@@ -8,7 +8,10 @@ from unittest import mock
 
 import torch
 
-from capsroute import chunks, native
+from capsroute.ops import microbatches
+from capsroute.ops.backend import BACKENDS, OPERATORS, CudaBackend
+from capsroute.ops.linear import LINEAR
+from capsroute.ops.routing import ROUTE
 
 from .build import build
 
@@ -36,7 +39,7 @@ GPUS = {
 SMALL_GPU = Limits(8, 32 * KIB, 33 * KIB, clusters=True)
 
 _library = torch.library.Library("capsroute_emulated", "DEF")
-for _schema in native.SCHEMAS:
+for _schema in ROUTE.schemas:
     _library.define(_schema)
 
 
@@ -49,20 +52,27 @@ def module():
     return loaded
 
 
+class EmulatedBackend(CudaBackend):
+    """The CUDA backend, for CPU tensors."""
+
+    def __init__(self):
+        self.module, self.missing, self.warned = module(), None, set()
+        self.operators = OPERATORS | {
+            "route": torch.ops.capsroute_emulated.route.default,
+            "route_backward": torch.ops.capsroute_emulated.route_backward.default,
+            "linear": LINEAR.flat(microbatches.forward),
+            "linear_backward": LINEAR.flat(microbatches.backward),
+        }
+
+    def why_missing(self, device):
+        return None
+
+
 @contextlib.contextmanager
 def active(seed=0, limits=SMALL_GPU):
     """Send CPU tensors to the emulated CUDA kernels, with threads in an order set by `seed`."""
     module().configure(seed, *limits)
-    operators = torch.ops.capsroute_emulated
-    with mock.patch.multiple(
-        native,
-        route=operators.route.default,
-        route_backward=operators.route_backward.default,
-        linear=chunks.forward,
-        linear_backward=chunks.backward,
-        LAYER_KERNELS=(),
-        can_run=lambda *_: True,
-    ):
+    with mock.patch.dict(BACKENDS, cpu=EmulatedBackend()):
         try:
             yield module()
         finally:

@@ -37,10 +37,12 @@ def _make(suffix, arguments, inputs):
 def _compile(source, csrc):
     includes = [csrc, *cpp_extension.include_paths(), sysconfig.get_path("include")]
     arguments = [*FLAGS, "-DTORCH_TARGET_VERSION=0x020b000000000000", *(f"-I{i}" for i in includes)]
-    headers = [*csrc.glob("*.h"), *csrc.glob("cuda/*.h"), *HERE.glob("*.h")]
+    headers = [*csrc.glob("common/*.h"), *csrc.glob("cuda/*/*.h"), *HERE.glob("*.h")]
     if source.suffix == ".cu":
         arguments += [*KERNEL_FLAGS, "-include", HERE / "primitives.h", "-x", "c++"]
-        headers += csrc.glob("cuda/*.cuh")
+        headers += csrc.glob("cuda/*/*.cuh")
+    elif source.name == "module.cpp":
+        headers += [*csrc.glob("bindings/*.h"), csrc / "cpu/pages.h"]
     return _make(".o", [*arguments, "-c", source], [source, *sorted(headers)])
 
 
@@ -50,12 +52,12 @@ def build(float32_csrc=CSRC):
     float32 = "kernels_float32.cu"
     others = [
         *HERE.glob("*.cpp"),
-        *CSRC.glob("cuda/*.cu"),
-        CSRC / "cuda/plan.cpp",
-        CSRC / "cuda/layout.cpp",
+        *CSRC.glob("cuda/routing/*.cu"),
+        CSRC / "cuda/routing/plan.cpp",
+        CSRC / "cuda/routing/layout.cpp",
     ]
     # First, so that the linker takes its copy of any template that the dtypes share.
-    units = [(float32_csrc / "cuda" / float32, float32_csrc)]
+    units = [(float32_csrc / "cuda/routing" / float32, float32_csrc)]
     units += [(source, CSRC) for source in sorted(others) if source.name != float32]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(lambda unit: _compile(*unit), units))

@@ -1,4 +1,4 @@
-// csrc/cuda/primitives.cuh for the host. It is included first, and takes that file's guard.
+// csrc/cuda/device/primitives.cuh for the host. It is included first, and takes that file's guard.
 #define CAPSROUTE_PRIMITIVES
 
 #include <torch/headeronly/util/BFloat16.h>

@@ -12,12 +12,12 @@ from torch import Tensor
 # The tests hold it to this.
 ROUNDING = 5e-6
 # A sample is safe if its windows are alike in size, or if that error is small in absolute terms.
-# Either way a result is within 1e-4 of conv2d's, times its window's typical result if that is over 1.
+# Either way the error is under 1e-4, times the window's typical result where that is over 1.
 WIDEST_RATIO, TOLERANCE = 8, 1e-4
 
 
 def find(maps: Tensor, weight: Tensor, window: int, stride: int) -> Tensor:
-    """A bool for each sample of `maps`, which `weight` is to be applied to: whether it is unsafe."""
+    """Whether each sample of `maps`, which `weight` is to be applied to, is unsafe."""
     squares = torch.linalg.vector_norm(maps, dim=1, keepdim=True).square_()
     sizes = F.avg_pool2d(squares, window, stride).flatten(1).div_(maps.shape[1]).sqrt_()
     smallest, largest = sizes.aminmax(dim=1)

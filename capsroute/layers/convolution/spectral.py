@@ -33,7 +33,7 @@ def _products(n: int, m: int) -> int:
 
 @functools.cache
 def _tables(role: str, n: int, m: int, h: int, w: int) -> tuple[Tensor, Tensor]:
-    """The two stages of the DFT of period n×m, for maps of h×w. See csrc/cpu/convolution/steps.h."""
+    """The stages of the DFT of period n×m, for maps of h×w. See csrc/cpu/convolution/steps.h."""
 
     def phasor(frequency: int, position: int, length: int) -> complex:
         angle = 2 * math.pi * (frequency * position % length) / length

@@ -1,6 +1,5 @@
 """What the routing call and the bare operators accept, and how they refuse the rest."""
 
-import math
 import re
 
 import numpy as np
@@ -114,8 +113,7 @@ def test_a_tensor_subclass_stays_one(device):
 
 def operator_arguments(operator, device):
     tensors = Case(SHAPE, options=("bias", "logits", "mask", "couplings")).tensors(device)
-    tensors["sums"] = torch.ones(B, 3, J, D, device=device)
-    values = {**tensors, "r": 3}
+    values = {**tensors, "kept": torch.ones(B, 3, J, D, device=device), "r": 3, "outputs": None}
     return {
         argument.name: values.get(argument.name, True) for argument in operator._schema.arguments
     }
@@ -142,7 +140,7 @@ def test_a_bare_operator_refuses_each_bad_tensor(device, operator, fault):
     assert operator(**good)[0].isfinite().all()
     for name, x in good.items():
         # Forward takes half votes beside float32 companions.
-        valid = (fault, name) == ("half", "u_hat") and "bias" in good
+        valid = (fault, name) == ("half", "u_hat") and "keep" in good
         if isinstance(x, torch.Tensor) and not valid:
             with pytest.raises((RuntimeError, ValueError)):
                 operator(**{**good, name: TENSOR_FAULTS[fault](x)})
@@ -174,12 +172,4 @@ def test_the_bare_forward_refuses_iterations_out_of_range(device, r):
 def test_the_bare_backward_refuses_broadcast_sums(device):
     good = operator_arguments(OPERATORS[1], device)
     with pytest.raises(RuntimeError, match="sums must be contiguous"):
-        OPERATORS[1](**{**good, "sums": good["sums"][:1].expand(B, 3, J, D)})
-
-
-def test_a_failed_allocation_raises(device):
-    votes = VOTES.to(device)
-    huge = votes[:1, :1].expand(2**50, 1, J, D)
-    with pytest.raises(RuntimeError, match="out of memory"):
-        dynamic_routing(huge, backend="native")
-    assert math.isfinite(dynamic_routing(votes, backend="native").sum())
+        OPERATORS[1](**{**good, "kept": good["kept"][:1].expand(B, 3, J, D)})

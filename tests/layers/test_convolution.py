@@ -7,11 +7,15 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.nn.utils import parametrize
 
-from capsroute import CapsNet, check, native
-from capsroute.convolution import Convolution, kernels, patches, spectral
+from capsroute import CapsNet
+from capsroute.layers.convolution import Convolution, kernels, outliers, patches, spectral
+from capsroute.ops.backend import CPU
 
-pytestmark = pytest.mark.skipif(not kernels.AVAILABLE, reason="needs the CPU module and AVX2")
+pytestmark = pytest.mark.skipif(
+    bool(CPU.missing) or not kernels.are_fast(), reason="needs the CPU module and AVX2"
+)
 
 # The method; the input's shape; the output's channels, the kernel's size and the stride.
 CASES = [
@@ -37,11 +41,13 @@ def free(monkeypatch):
     monkeypatch.setattr(patches, "wins", lambda B, C, *_: C <= 4)
 
 
-def make(case, relu=False):
+def make(case):
     torch.manual_seed(0)
     method, shape, sizes = case
-    layer, x = Convolution(shape[1], *sizes, relu=relu), torch.randn(shape, requires_grad=True)
-    assert layer.method(x) == method
+    layer, x = Convolution(shape[1], *sizes), torch.randn(shape)
+    if method == "patches":
+        x = x.to(memory_format=torch.channels_last)
+    assert layer.method(x.requires_grad_()) == method
     return layer, x
 
 
@@ -61,25 +67,24 @@ def assert_exact(layer, x, compute=results):
 
 @pytest.fixture(params=["avx2", "avx512"])
 def instruction_set(request):
-    if request.param not in native.modules["cpu"].instruction_sets():
+    if request.param not in CPU.module.instruction_sets():
         pytest.skip(f"needs {request.param}")
-    with check.paths(torch.device("cpu"))[request.param]():
+    with CPU.paths()[request.param]():
         yield
 
 
 @pytest.mark.parametrize("shape", [(1, 256, 20, 20), (3, 256, 15, 20), (4, 256, 11, 12)])
 def test_inference_on_a_few_images(shape, instruction_set):
     with torch.no_grad():
-        layer, x = make(("streamed", shape, (256, 9, 2)), relu=True)
+        layer, x = make(("streamed", shape, (256, 9, 2)))
         assert_exact(layer, x, lambda layer, x: [layer(x)])
         assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))
     assert layer.method(x) == "conv2d"
 
 
-@pytest.mark.parametrize("relu", [False, True])
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_values_and_gradients(free, case, relu, instruction_set):
-    assert_exact(*make(case, relu))
+def test_values_and_gradients(free, case, instruction_set):
+    assert_exact(*make(case))
 
 
 @both_methods
@@ -94,7 +99,7 @@ def test_any_layout(free, case):
 @both_methods
 @pytest.mark.parametrize("frozen", ["x", "weight", "bias", "weight bias", "x weight"])
 def test_only_some_gradients(free, case, frozen):
-    layer, x = make(case, relu=True)
+    layer, x = make(case)
     for name in frozen.split():
         (x if name == "x" else getattr(layer, name)).requires_grad_(False)
     assert_exact(layer, x)
@@ -114,7 +119,7 @@ def test_second_derivatives(free, case):
         grads = torch.autograd.grad(layer(x).square().sum(), leaves, create_graph=True)
         return torch.autograd.grad(sum(grad.square().sum() for grad in grads), leaves)
 
-    assert_exact(*make(case, relu=True), of_a_gradient_penalty)
+    assert_exact(*make(case), of_a_gradient_penalty)
 
 
 @both_methods
@@ -128,15 +133,12 @@ def test_batched_gradients(free, case):
 
 
 @both_methods
-def test_results_do_not_depend_on_the_threads(free, case):
+def test_results_do_not_depend_on_the_threads(free, case, set_threads):
     layer, x = make(case)
     x.requires_grad_(case[0] == "spectral")
-    before, expected = torch.get_num_threads(), results(layer, x)
-    torch.set_num_threads(before + 3)
-    try:
-        assert all(map(torch.equal, results(layer, x)[:-1], expected))
-    finally:
-        torch.set_num_threads(before)
+    expected = results(layer, x)
+    set_threads(torch.get_num_threads() + 3)
+    assert all(map(torch.equal, results(layer, x)[:-1], expected))
 
 
 def test_a_nan_stays_in_its_sample_and_an_unread_row_is_ignored(free):
@@ -145,6 +147,101 @@ def test_a_nan_stays_in_its_sample_and_an_unread_row_is_ignored(free):
     spoilt[0, 0, 0, 0] = spoilt[1, :, -1] = spoilt[2, :, :, -1] = torch.nan
     assert layer(spoilt)[0, :, 0, 0].isnan().all()
     assert torch.equal(layer(spoilt)[1:], layer(x)[1:])
+
+
+@pytest.mark.parametrize("poison", [1e3, 1e6, -1e30, torch.inf, torch.nan])
+@pytest.mark.parametrize("place", ["x", "upstream"])
+@pytest.mark.parametrize("side", [20, 42])
+def test_one_bad_value_spoils_only_what_depends_on_it(poison, place, side):
+    layer, x = make(("spectral", (16, 256, side, side), (256, 9, 2)))
+    x = x.detach().relu()
+    given = {"x": x, "upstream": torch.randn(16, 256, (side - 7) // 2, (side - 7) // 2)}
+
+    def both_ways(convolve, x, upstream):
+        y = convolve(x := x.detach().requires_grad_())
+        return y.detach(), *torch.autograd.grad(y, [x, layer.weight], upstream)
+
+    def conv2d(x):
+        return nn.functional.conv2d(x, layer.weight, layer.bias, 2)
+
+    clean = both_ways(conv2d, **given)
+    given[place][5, 7, 0, 1] = poison
+    pairs = zip(both_ways(layer, **given), both_ways(conv2d, **given), clean, strict=True)
+    for got, expected, unspoilt in pairs:
+        unseen = expected == unspoilt
+        assert unseen.float().mean() > 0.9
+        scale = max(1, unspoilt.std().item())
+        torch.testing.assert_close(got[unseen], expected[unseen], rtol=0, atol=1e-4 * scale)
+        assert torch.equal(got.isfinite(), expected.isfinite())
+
+
+@pytest.mark.parametrize("case", CASES[:8], ids=str)
+@pytest.mark.parametrize("kind", ["noise", "offset", "spike", "bright patch"])
+def test_the_spectral_method_rounds_no_more_than_its_guard_assumes(free, monkeypatch, case, kind):
+    layer, x = make(case)
+    x, (_, k, stride) = x.detach(), case[2]
+    if kind == "offset":
+        x += 100
+    elif kind == "spike":
+        x[:, 3, k // 2, k // 2] = 1e6
+    elif kind == "bright patch":
+        x[:, :, :3, :3] *= 1e4
+    monkeypatch.setattr(outliers, "find", lambda x, *_: torch.zeros(len(x), dtype=torch.bool))
+    layer.bias = None
+    errors = (layer(x) - copy.deepcopy(layer).double()(x.double())).abs().amax((1, 2, 3))
+    sizes = nn.functional.avg_pool2d(x.square().mean(1), k, stride).sqrt().amax((1, 2))
+    gain = layer.weight.flatten(1).norm(dim=1).max()
+    assert (errors / (gain * sizes)).max() <= outliers.ROUNDING
+
+
+@both_methods
+def test_the_result_may_be_changed_in_place(free, case):
+    def scaled_in_place(layer, x):
+        return results(layer, x, lambda x: layer(x).mul_(2).tanh_())
+
+    layer, x = make(case)
+    assert_exact(layer, x, scaled_in_place)
+
+
+@both_methods
+@pytest.mark.parametrize("x_layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("weight_layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_the_result_has_the_layout_of_conv2d(free, case, x_layout, weight_layout):
+    layer, x = make(case)
+    layer.to(memory_format=weight_layout)
+    x = x.contiguous(memory_format=x_layout)
+    assert layer(x).stride() == nn.Conv2d.forward(layer, x).stride()
+
+
+@both_methods
+def test_a_parametrized_weight_is_computed_once_a_call(free, case):
+    layer, x = make(case)
+    parametrize.register_parametrization(layer, "weight", squeeze := nn.Tanh())
+    calls = []
+    squeeze.register_forward_hook(lambda *_: calls.append(1))
+    layer(x)
+    assert len(calls) == 1
+    assert_exact(layer, x)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        dict(padding=1),
+        dict(padding="same", padding_mode="reflect"),
+        dict(stride=(1, 2)),
+        dict(dilation=2, groups=2, bias=False),
+        dict(kernel_size=(3, 5)),
+        dict(dtype=torch.float64),
+    ],
+    ids=str,
+)
+def test_it_takes_every_argument_of_conv2d(free, keywords):
+    keywords = dict(in_channels=16, out_channels=32, kernel_size=3) | keywords
+    layer, plain = Convolution(**keywords), nn.Conv2d(**keywords)
+    plain.load_state_dict(layer.state_dict())
+    x = torch.randn(2, 16, 9, 9, dtype=layer.weight.dtype)
+    assert torch.equal(layer(x), plain(x))
 
 
 @both_methods
@@ -158,7 +255,7 @@ def test_transforms_export_and_autocast_see_conv2d(free, case):
     torch.testing.assert_close(tangent + layer.bias[:, None, None], expected)
     for graph in (torch.export.export(layer, (x,)).graph, torch.jit.trace(layer, x).graph):
         assert "aten" in str(graph)
-        assert "capsroute_convolution" not in str(graph)
+        assert "capsroute::" not in str(graph)
     with torch.autocast("cpu"):
         assert layer(x).dtype == torch.bfloat16
 
@@ -166,8 +263,7 @@ def test_transforms_export_and_autocast_see_conv2d(free, case):
 @both_methods
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_torch_compile_keeps_the_faster_way(free, case, backend):
-    torch.compiler.reset()
-    layer, x = make(case, relu=True)
+    layer, x = make(case)
     compiled = torch.compile(layer, fullgraph=True, backend=backend)
     for images in (x, torch.cat([x, x]).detach().requires_grad_()):
         assert all(map(torch.equal, results(layer, images, compiled), results(layer, images)))
@@ -186,7 +282,9 @@ def test_the_choice_of_method():
     model = CapsNet()
     first, primary = model.features[0], model.primary.conv
     features = torch.zeros(()).expand(128, 256, 20, 20)
-    assert first.method(torch.zeros(128, 1, 28, 28)) == "patches"
+    images = torch.zeros(128, 1, 28, 28)
+    assert first.method(images.to(memory_format=torch.channels_last)) == "patches"
+    assert first.method(images) == "conv2d"
     assert primary.method(features) == "spectral"
     assert primary.method(torch.zeros(()).expand(128, 256, 56, 56)) == "spectral"
     assert first.method(torch.zeros(1, 1, 28, 28)) == "conv2d"

@@ -7,27 +7,35 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from capsroute import dynamic_routing, native, squash
+from capsroute import dynamic_routing, squash
 from capsroute.check import Case
+from capsroute.ops import backend
+from capsroute.ops.backend import CPU, CUDA, CompiledBackend, is_fused
 
+GPU = torch.device("cuda", 0)
 VOTES = Case((2, 6, 3, 4)).tensors()["u_hat"]
 pytestmark = pytest.mark.filterwarnings("error:capsroute")
 
 
 @pytest.fixture(autouse=True)
-def forget_reasons():
-    def forget():
-        native.why_missing.cache_clear()
-        native._warn_once.cache_clear()
-
-    forget()
-    yield
-    forget()
+def forget_warnings(monkeypatch):
+    for compiled in (CPU, CUDA):
+        monkeypatch.setattr(compiled, "warned", set())
 
 
 @pytest.fixture
 def no_cpu_kernel(monkeypatch):
-    monkeypatch.setitem(native.modules, "cpu", "no compiler was found; install one")
+    monkeypatch.setattr(CPU, "missing", "no compiler was found; install one")
+
+
+@pytest.fixture
+def pretend_cuda(monkeypatch):
+    def pretend(**module):
+        fresh = backend.CudaBackend("cuda")
+        fresh.module, fresh.missing = SimpleNamespace(**module), None
+        monkeypatch.setitem(backend.BACKENDS, "cuda", fresh)
+
+    return pretend
 
 
 @pytest.mark.usefixtures("no_cpu_kernel")
@@ -59,32 +67,36 @@ def test_the_fallback_compiles_to_one_graph():
 
 
 def test_another_kind_of_device_falls_back_in_silence():
-    assert not native.can_run(torch.device("mps"), 160, required=False)
+    assert not is_fused("auto", torch.device("mps"), VOTES.shape)
     with pytest.raises(RuntimeError, match="no kernel for mps"):
-        native.can_run(torch.device("mps"), 160, required=True)
+        is_fused("native", torch.device("mps"), VOTES.shape)
 
 
-def test_a_row_past_the_cuda_limit_is_declined(monkeypatch):
-    monkeypatch.setitem(
-        native.modules, "cuda", SimpleNamespace(MAX_ROW=2000, runs_on=lambda _: True)
-    )
-    gpu = torch.device("cuda", 0)
-    assert native.can_run(gpu, 2000, required=True)
+def test_a_row_past_the_cuda_limit_is_declined(pretend_cuda):
+    pretend_cuda(MAX_ROW=2000, runs_on=lambda _: True)
+    assert is_fused("native", GPU, (1, 1, 1, 2000))
     with pytest.warns(UserWarning, match="up to 2,000"):
-        assert not native.can_run(gpu, 2001, required=False)
+        assert not is_fused("auto", GPU, (1, 1, 1, 2001))
 
 
-def test_a_gpu_that_was_not_compiled_for_is_named(monkeypatch):
-    monkeypatch.setitem(native.modules, "cuda", SimpleNamespace(runs_on=lambda _: False))
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "V100")
-    with pytest.raises(RuntimeError, match=r"V100.*TORCH_CUDA_ARCH_LIST=7\.0"):
-        native.can_run(torch.device("cuda", 0), 160, required=True)
+@pytest.mark.parametrize(
+    ("name", "capability", "advice"),
+    [
+        ("T4", (7, 5), r"T4.*TORCH_CUDA_ARCH_LIST=7\.5"),
+        ("GTX 1080", (6, 1), r"capability 7\.5 or later, which GTX 1080 is not"),
+    ],
+)
+def test_a_gpu_with_no_kernel_is_named(pretend_cuda, monkeypatch, name, capability, advice):
+    pretend_cuda(runs_on=lambda _: False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
+    with pytest.raises(RuntimeError, match=advice):
+        is_fused("native", GPU, VOTES.shape)
 
 
 @pytest.mark.gpu
 def test_a_row_past_the_cuda_limit_runs_on_the_reference():
-    too_wide = torch.ones(1, 1, 1, native.modules["cuda"].MAX_ROW + 1, device="cuda")
+    too_wide = torch.ones(1, 1, 1, CUDA.module.MAX_ROW + 1, device="cuda")
     with pytest.warns(UserWarning, match="J·D up to"):
         v = dynamic_routing(too_wide, r=1)
     torch.testing.assert_close(v, squash(too_wide[0]))
@@ -93,15 +105,15 @@ def test_a_row_past_the_cuda_limit_runs_on_the_reference():
 
 
 def test_a_module_that_was_left_out_gives_the_recorded_reason(monkeypatch, tmp_path):
-    monkeypatch.setattr(native, "__file__", str(tmp_path / "native.py"))
-    assert "capsroute._absent is not built" in native._load("absent")
+    monkeypatch.setattr(backend, "PACKAGE", tmp_path)
+    assert "capsroute._absent is not built" in CompiledBackend("absent").missing
     (tmp_path / "_skipped.json").write_text(json.dumps({"absent": "nvcc is too old"}))
-    assert native._load("absent") == "nvcc is too old"
+    assert CompiledBackend("absent").missing == "nvcc is too old"
 
 
 def test_a_module_that_does_not_load_gives_its_error(monkeypatch, tmp_path):
     (tmp_path / "_broken.py").write_text("raise ImportError('undefined symbol: aoti')")
     monkeypatch.setattr("capsroute.__path__", [str(tmp_path)])
-    reason = native._load("broken")
+    reason = CompiledBackend("broken").missing
     assert "undefined symbol: aoti" in reason
     assert "reinstall" in reason

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from capsroute.bench.workloads import SUITES
+from capsroute.bench.workloads import SHAPES
 
 MNIST = (128, 1152, 10, 16)
 BYTES = {"float32": 4, "float64": 8, "bfloat16": 2, "float16": 2}
@@ -52,7 +52,7 @@ def test_every_shape_gets_a_plan_that_the_gpu_can_run(gpu, shape, dtype, r, back
 
 @every_gpu
 @both_passes
-@pytest.mark.parametrize("shape", [w.shape for w in SUITES["shapes"]], ids=str)
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=str)
 def test_the_benchmark_shapes_keep_the_gpu_busy(gpu, shape, backward):
     p = plan(gpu, shape, backward=backward)
     # A block for most SMs, unless that would leave each less than 100 KB of votes.

@@ -7,16 +7,18 @@ import sys
 import pytest
 import torch
 
-from capsroute import check, native
-from capsroute.bench import contenders
+from capsroute import check, cli, dynamic_routing
+from capsroute.bench import contenders, timing
 from capsroute.cli import main
+from capsroute.ops import routing
+from capsroute.ops.backend import CPU
 
 
 def test_info_names_the_kernel_in_use(capsys):
     assert main(["info", "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)
     assert facts["torch"] == torch.__version__
-    assert facts["cpu"]["instruction_set"] == native.modules["cpu"].instruction_set()
+    assert facts["cpu"]["instruction_set"] == CPU.module.instruction_set()
 
 
 @pytest.fixture
@@ -27,14 +29,19 @@ def few_cases(monkeypatch):
 def test_check_passes(few_cases, capsys):
     assert main(["check", "--device", "cpu", "--json"]) == 0
     cases = json.loads(capsys.readouterr().out)["cases"]
-    assert cases == dict.fromkeys(native.modules["cpu"].instruction_sets(), 2)
+    assert cases == dict.fromkeys(CPU.module.instruction_sets(), 2)
 
 
 def test_check_fails_on_a_wrong_kernel(few_cases, capsys, monkeypatch):
-    route = native.route
-    monkeypatch.setattr(native, "route", lambda u_hat, *rest: route(1.01 * u_hat, *rest))
+    route = routing.route_fused
+    monkeypatch.setattr(routing, "route_fused", lambda options, u_hat: route(options, 1.01 * u_hat))
     assert main(["check", "--device", "cpu"]) == 1
     assert str(check.CASES[0]) in capsys.readouterr().out
+
+
+@pytest.fixture(autouse=True)
+def _leave_malloc_alone(monkeypatch):
+    monkeypatch.setattr(timing, "keep_pages", lambda: True)
 
 
 def test_bench_shows_each_kind_in_each_pass(capsys, monkeypatch):
@@ -68,6 +75,13 @@ def test_a_mistake_gets_one_line(command, cause, capsys):
     (line,) = err.splitlines()
     assert cause in line
     assert not out.strip()
+
+
+def test_a_kernel_that_runs_out_of_memory_gets_one_line(fused, capfd, monkeypatch):
+    votes = torch.ones(1, device=fused.device).expand(2**50, 1, 4, 1)
+    monkeypatch.setitem(cli.COMMANDS, "info", lambda *_: dynamic_routing(votes))
+    assert main(["info"]) == 2
+    assert capfd.readouterr().err == "capsroute: out of memory; try a smaller shape or batch\n"
 
 
 def test_import_brings_in_only_torch():

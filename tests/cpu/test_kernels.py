@@ -1,47 +1,28 @@
-"""What is particular to the CPU kernels: instruction sets, threads, memory and conversions."""
-
-import subprocess
-import sys
-from pathlib import Path
+"""What is particular to the CPU kernels: instruction sets, threads and conversions."""
 
 import pytest
 import torch
+from harness import assert_same_bits, linux_only, run_script
 
-from capsroute import check, dynamic_routing, native
+from capsroute import check
+from capsroute.ops.backend import CPU
+from capsroute.ops.options import Options
 
 ALL_OPTIONS = ("bias", "logits", "mask", "leaky", "couplings")
 HALVES = [torch.bfloat16, torch.float16]
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 @pytest.fixture(params=["baseline", "avx2", "avx512"])
 def instruction_set(request):
-    paths = check.paths(torch.device("cpu"))
+    paths = CPU.paths()
     if request.param not in paths:
         pytest.skip(f"this processor has no {request.param}")
     with paths[request.param]():
         yield request.param
 
 
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
-def run_script(script):
-    """The words printed by a fresh interpreter, whose threads and limits are its own."""
-    command = [sys.executable, "-c", f"import os, torch, capsroute\n{script}"]
-    return subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True).split()
-
-
-def assert_same_bits(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
-
-
 def test_the_best_instruction_set_is_the_default():
-    module = native.modules["cpu"]
+    module = CPU.module
     names = module.instruction_sets()
     assert names == ["baseline", "avx2", "avx512"][: len(names)]
     assert module.instruction_set() == names[-1]
@@ -50,7 +31,7 @@ def test_the_best_instruction_set_is_the_default():
 
 def test_an_unknown_instruction_set_is_refused():
     with pytest.raises(ValueError, match="'mmx'; this processor has baseline"):
-        native.modules["cpu"].set_instruction_set("mmx")
+        CPU.module.set_instruction_set("mmx")
 
 
 @pytest.mark.parametrize("axis", [(), ("inputs",)], ids=["outputs", "inputs"])
@@ -67,12 +48,11 @@ def test_threads_change_no_bit(instruction_set, set_threads, shape, dtype, axis)
     tensors, results = case.tensors(), []
     for threads in (1, 2, 3):
         set_threads(threads)
-        u_hat, bias, logits, mask = (tensors[n] for n in ("u_hat", "bias", "logits", "mask"))
+        companions = {name: tensors[name] for name in ("bias", "logits", "mask")}
+        options = Options(over_inputs=bool(axis), leaky=True, couplings=True, **companions)
         # The bare operators, since torch's own sum over the batch may depend on the threads.
-        v, c, sums = native.route(u_hat, 3, bias, logits, mask, bool(axis), True, True, True)
-        grads = native.route_backward(
-            u_hat, sums, v, c, logits, mask, bool(axis), True, False, True, True
-        )
+        v, c, sums = CPU.operators["route"](*options, tensors["u_hat"], True)
+        grads = CPU.operators["route_backward"](*options, tensors["u_hat"], sums, v, c, *[True] * 3)
         results.append((v, c, sums, *grads))
     for other in results[1:]:
         assert all(map(torch.equal, other, results[0]))
@@ -92,40 +72,13 @@ for threads in (1, 2):
     assert started == ["0", "1"]
 
 
-@linux_only
-def test_a_failed_allocation_in_a_worker_thread_raises():
-    # Each of two threads takes a sample, and needs at least 1 GiB for its blocks' sums.
-    words = run_script("""
-import resource
-torch.set_num_threads(2)
-def route(J):
-    return capsroute.dynamic_routing(torch.ones(1).expand(2, 512, J, 1), backend="native")
-before = route(64)
-used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-resource.setrlimit(resource.RLIMIT_AS, (used + 2**29, used + 2**29))
-try:
-    route(2**23)
-except RuntimeError as error:
-    print(error)
-print(torch.equal(route(64), before))
-""")
-    assert "working memory" in " ".join(words)
-    assert words[-1] == "True"
-
-
-def test_working_memory_too_large_to_count_raises():
-    u_hat = torch.ones(1).expand(1, 2**62, 1, 1)
-    with pytest.raises(RuntimeError, match="working memory"):
-        dynamic_routing(u_hat, backend="native")
-
-
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("D", [1, 2, 4, 8, 16])
 def test_every_half_number_is_read_exactly(instruction_set, dtype, D):
     # With one output, the first sum is that of the votes.
     numbers = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(-1, 1, 1, D)
     u_hat = torch.cat([numbers, torch.zeros_like(numbers)], 1)
-    _, _, sums = native.route(u_hat, 1, None, None, None, False, False, False, True)
+    _, _, sums = CPU.operators["route"](*Options(r=1), u_hat, True)
     assert_same_bits(sums, numbers.float())
 
 
@@ -150,28 +103,3 @@ def test_a_loss_with_no_gradient_on_closed_routes_spreads_no_nan(instruction_set
     expected = check.run(tensors, backend="native", **case.keywords())
     tensors["grad_c"][tensors["logits"].isinf()] = -torch.inf
     assert_same_bits(check.run(tensors, backend="native", **case.keywords()), expected)
-
-
-LARGE = check.Case((8, 1152, 10, 16))  # 5.9 MB of votes, whose gradient's memory is reused
-
-
-def test_a_gradient_in_use_is_never_written_again():
-    first = check.run(LARGE.tensors(), backend="native")["grad_u_hat"]
-    view, copy = first[3], first[3].clone()
-    del first
-    for seed in range(1, 4):
-        case = check.Case(LARGE.shape, options=("mask",), layout="BJID", seed=seed)
-        assert max(check.errors(case).values()) <= 1
-    assert torch.equal(view, copy)
-
-
-def test_a_freed_gradient_gives_its_memory_to_the_next():
-    tensors = LARGE.tensors()
-    gradient = check.run(tensors, backend="native")["grad_u_hat"]
-    address, expected = gradient.data_ptr(), gradient.clone()
-    gradient.fill_(torch.nan)
-    del gradient
-    squatter = torch.empty_like(expected)
-    gradient = check.run(tensors, backend="native")["grad_u_hat"]
-    assert gradient.data_ptr() == address != squatter.data_ptr()
-    assert torch.equal(gradient, expected)

@@ -15,20 +15,16 @@ import digits
 import pytest
 import torch
 from digits import QUICK, assert_same_run, complaint, metrics, train
+from harness import ROOT
 
-import capsroute
+from capsroute import files, models
 from capsroute.cli import main
 from capsroute.errors import UserError
-from capsroute.training import files, load_run, loop, runs
+from capsroute.training import load_run, loop, runs
 
-STORED = Path(__file__).with_name("stored")
+STORED = ROOT / "tests/stored"
 CNN = "--model cnn --dropout 0.3 --validation 2 --epochs 2"
-
-
-@pytest.fixture(autouse=True)
-def _in_a_folder_with_digits(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    digits.save()
+pytestmark = pytest.mark.usefixtures("in_a_folder_with_digits")
 
 
 def resume(options="--out run"):
@@ -95,7 +91,7 @@ def test_resume_after_real_signals():
     options = f"{CNN} --epochs 40"
     command = [sys.executable, "-um", "capsroute", "train", *QUICK, *options.split(), "--resume"]
     env = os.environ | {
-        "PYTHONPATH": str(Path(capsroute.__file__).parents[1]),
+        "PYTHONPATH": str(ROOT),
         "OMP_NUM_THREADS": str(torch.get_num_threads()),
     }
     pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
@@ -134,8 +130,8 @@ def test_full_disk_keeps_the_last_checkpoint(capsys, monkeypatch):
 
 def test_non_finite_loss_keeps_the_last_checkpoint(capsys, monkeypatch):
     stop_in_second_epoch(f"{CNN} --out run")
-    before, loss = contents("run"), loop.training_loss
-    monkeypatch.setattr(loop, "training_loss", lambda *args: torch.nan * loss(*args))
+    before, loss = contents("run"), models.CNN.loss
+    monkeypatch.setattr(models.CNN, "loss", staticmethod(lambda *args: torch.nan * loss(*args)))
     capsys.readouterr()
     assert "diverged in epoch 2" in complaint(capsys, resume())
     assert contents("run") == before

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from capsroute import check, dynamic_routing, native
+from capsroute import check, dynamic_routing
 from capsroute.check import Case
+from capsroute.ops.backend import CUDA
 
 pytestmark = pytest.mark.gpu
 CASE = Case((4, 600, 10, 16))
@@ -14,9 +15,9 @@ CASE = Case((4, 600, 10, 16))
 def team(request):
     if request.param == "cluster" and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("this GPU has no clusters")
-    native.modules["cuda"].force_plan(team=request.param)
+    CUDA.module.force_plan(team=request.param)
     yield
-    native.modules["cuda"].force_plan()
+    CUDA.module.force_plan()
 
 
 def run(tensors):

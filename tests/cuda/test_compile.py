@@ -7,14 +7,14 @@ import subprocess
 import pytest
 from emulator.build import CSRC
 
-pytestmark = pytest.mark.nvcc
+pytestmark = pytest.mark.toolchain
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_no_spill_and_no_stack_frame(dtype, architecture):
     flags = ["-std=c++17", "-O3", f"-I{CSRC}", f"-arch={architecture}", "-cubin", "-Xptxas=-v"]
-    source = CSRC / "cuda" / f"kernels_{dtype}.cu"
+    source = CSRC / "cuda/routing" / f"kernels_{dtype}.cu"
     report = subprocess.check_output(
         ["nvcc", *flags, source, "-o", os.devnull], stderr=subprocess.STDOUT, text=True
     )

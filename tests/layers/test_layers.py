@@ -1,27 +1,14 @@
-"""The layers, the loss and the model."""
-
-import copy
+"""The capsule layers, the decoder and the loss."""
 
 import pytest
 import torch
+from harness import run_script
+from torch._dynamo.testing import CompileCounterWithBackend
 
-from capsroute import (
-    CapsNet,
-    CapsuleLinear,
-    Decoder,
-    MarginLoss,
-    PrimaryCaps,
-    capsule_linear,
-    squash,
-)
-from capsroute.training import data, loop
+from capsroute import CapsuleLinear, Decoder, MarginLoss, PrimaryCaps, capsule_linear, squash
 
 B, I, J, D, E = 3, 11, 4, 6, 5
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("seeded")
 
 
 def test_module_passes_its_options_on():
@@ -34,8 +21,40 @@ def test_module_passes_its_options_on():
     assert torch.equal(layer(x, mask=mask), expected)
 
 
-def test_weights_start_small():
-    assert CapsuleLinear(1152, 8, 10, 16).weight.std().item() == pytest.approx(0.01, rel=0.01)
+@pytest.mark.parametrize("share_weights", [False, True])
+@pytest.mark.parametrize("softmax_over", ["outputs", "inputs"])
+def test_lengths_survive_a_stack_of_fresh_layers(softmax_over, share_weights):
+    x = squash(torch.randn(16, 288, 8))
+    for sizes in [(288, 8, 32, 8), (32, 8, 20, 12), (20, 12, 10, 16)]:
+        x = CapsuleLinear(*sizes, softmax_over=softmax_over, share_weights=share_weights)(x)
+        assert 0.1 < x.norm(dim=-1).mean() < 0.99
+
+
+def test_weights_start_at_a_given_scale():
+    layer = CapsuleLinear(1152, 8, 10, 16, init_std=0.01)
+    assert layer.weight.std().item() == pytest.approx(0.01, rel=0.01)
+
+
+def test_primary_capsules_compiled_by_inductor_keep_the_heap_sound():
+    # In a process of its own, since a damaged heap ends it.
+    assert run_script("""
+torch.manual_seed(0)
+layer = capsroute.PrimaryCaps(64, 8, 8)
+maps = torch.randn(16, 64, 42, 42, requires_grad=True)
+def gradients(call):
+    return torch.autograd.grad(call(maps).cos().sum(), [maps, *layer.parameters()])
+torch.testing.assert_close(gradients(torch.compile(layer, fullgraph=True)), gradients(layer))
+print(layer.conv.method(maps))
+""") == ["spectral"]
+
+
+def test_one_compiled_graph_of_primary_capsules_takes_every_map_size():
+    layer, counter = PrimaryCaps(64, 8, 8), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
+    for shape in [(16, 64, 42, 40), (3, 64, 20, 27), (5, 64, 70, 33)]:
+        maps = torch.randn(shape)
+        assert torch.equal(compiled(maps), layer(maps))
+    assert counter.frame_count == 1
 
 
 def test_a_primary_capsule_is_channels_at_one_position():
@@ -93,49 +112,3 @@ def test_margin_loss_does_not_broadcast_labels(labels):
 def test_margin_loss_rejects_a_label_out_of_range(label):
     with pytest.raises(RuntimeError, match="out of bounds"):
         MarginLoss()(torch.ones(1, 3, 4), torch.tensor([label]))
-
-
-def test_capsnet_has_the_papers_size():
-    assert sum(p.numel() for p in CapsNet().parameters()) == 8_215_568
-
-
-@pytest.mark.parametrize("image_shape", [(1, 28, 28), (3, 17, 22), (1, 18, 19)])
-@pytest.mark.parametrize("batch", [0, 1])
-def test_capsnet_fits_the_image(image_shape, batch):
-    capsules, lengths, redrawn = CapsNet(image_shape, classes=7)(torch.rand(batch, *image_shape))
-    assert (capsules.shape, redrawn.shape) == ((batch, 7, 16), (batch, *image_shape))
-    torch.testing.assert_close(lengths, capsules.norm(dim=-1))
-
-
-def test_capsnet_names_a_wrong_size():
-    with pytest.raises(ValueError, match="at least 17"):
-        CapsNet((1, 16, 28))
-    with pytest.raises(ValueError, match=r"images must be \[B, 1, 17, 17\]"):
-        CapsNet((1, 17, 17))(torch.rand(2, 17, 17))
-
-
-def test_dropout_is_off_unless_asked_for():
-    images = torch.rand(2, 1, 17, 17)
-    plain, dropping = CapsNet((1, 17, 17)), CapsNet((1, 17, 17), dropout=0.5)
-    assert torch.equal(plain(images).capsules, plain(images).capsules)
-    assert not torch.equal(dropping(images).capsules, dropping(images).capsules)
-
-
-def test_fused_model_learns_as_the_reference_does(device):
-    images, labels = data.load("sample").train.to(device)
-    images = images[:, :, 4:24, 4:24].double() / 255
-    model = CapsNet((1, 20, 20), backend="native").to(device, torch.float64)
-    plain = copy.deepcopy(model)
-    plain.class_capsules.options["backend"] = "reference"
-
-    def losses(model):
-        optimizer = loop.make_optimizer(model, lr=1e-3)
-        batches = [slice(16 * step, 16 * step + 16) for step in range(4)] * 3
-        return torch.stack(
-            [loop.train_step(model, optimizer, images[b], labels[b]) for b in batches]
-        )
-
-    fused_losses = losses(model)
-    torch.testing.assert_close(fused_losses, losses(plain))
-    torch.testing.assert_close(model.state_dict(), plain.state_dict())
-    assert fused_losses[-4:].mean() < 0.6 * fused_losses[0]

@@ -11,12 +11,13 @@ import torch
 from digits import complaint, output, train
 
 from capsroute.cli import main
+from capsroute.data import framing, sources
 from capsroute.errors import UserError
-from capsroute.training import data, evaluation, framing, load_run
+from capsroute.training import evaluation, load_run
 
 # The tests of the kernels must be collectable where only torch is installed.
 Image = pytest.importorskip("PIL.Image")
-pictures = pytest.importorskip("capsroute.training.pictures")
+pictures = pytest.importorskip("capsroute.data.pictures")
 
 MNIST = framing.Framing(0, 20, (14.0, 14.0))
 COLOURS = {"10": (200, 0, 0), "2": (0, 200, 0), "$blå [bold]$": (0, 0, 200)}
@@ -41,7 +42,7 @@ def colours():
 
 
 def test_folders_give_named_classes_and_skip_strays(colours):
-    train, test, classes = data.load("set")
+    train, test, classes = sources.load("set")
     assert classes == ["2", "10", "$blå [bold]$"]
     assert train.images.shape == test.images.shape == (6, 3, 17, 19)
     assert train.labels.tolist() == test.labels.tolist() == [2, 2, 1, 1, 0, 0]
@@ -51,7 +52,7 @@ def test_folders_give_named_classes_and_skip_strays(colours):
 def test_grey_folders_have_one_channel(colours):
     for path in Path("set").glob("*/*/[ab].*"):
         Image.new("RGB" if "a" in path.name else "L", (19, 17), "gray").save(path)
-    assert data.load("set").train.images.shape == (6, 1, 17, 19)
+    assert sources.load("set").train.images.shape == (6, 1, 17, 19)
 
 
 @pytest.mark.parametrize(
@@ -224,7 +225,7 @@ def test_evaluate_and_report_agree_with_the_model(capsys):
     digits.save()
     assert train("--out caps") == train("--out cnn --model cnn --validation 2") == 0
     found = output(capsys, "evaluate caps --rotations --device cpu")
-    images, labels = data.load("digits.npz").test
+    images, labels = sources.load("digits.npz").test
     right = load_run("caps").model(images / 255).lengths.argmax(1) == labels
     assert found["accuracy"] == found["by_angle"]["0"] == right.sum().item() / 13
     for label in labels.tolist():

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from digits import complaint, idx, train
 
+from capsroute.data import download, sources
+from capsroute.data.formats import IDX_FILES
 from capsroute.errors import UserError
-from capsroute.training import data, download
-from capsroute.training.formats import IDX_FILES
 
 ARRAYS = digits.arrays()
 X, Y = ARRAYS["x_train"], ARRAYS["y_train"]
@@ -46,8 +46,8 @@ def test_sample_is_the_start_of_mnist():
 
 def test_a_name_wins_over_a_path():
     write_idx("sample")
-    assert len(data.load("sample").train.labels) == 5000
-    assert_is_the_digits(data.load(data.absolute("./sample")))
+    assert len(sources.load("sample").train.labels) == 5000
+    assert_is_the_digits(sources.load(sources.absolute("./sample")))
 
 
 @pytest.mark.parametrize(
@@ -63,14 +63,14 @@ def test_a_name_wins_over_a_path():
 )
 def test_idx_as_it_is_found(folder, spell, pack):
     write_idx(folder, spell, pack)
-    assert_is_the_digits(data.load("set"))
+    assert_is_the_digits(sources.load("set"))
 
 
 def test_two_data_sets_in_one_folder_are_not_guessed_between():
     write_idx("set/MNIST/raw")
     write_idx("set/KMNIST/raw")
     with pytest.raises(UserError, match="choose set/KMNIST/raw or set/MNIST/raw"):
-        data.load("set")
+        sources.load("set")
 
 
 @pytest.mark.parametrize(
@@ -110,20 +110,20 @@ def test_bad_idx_is_named_before_a_run_is_made(capsys, file, content, cause):
 )
 def test_npz_as_it_is_saved(images, labels):
     digits.save(**{key: (images if "x" in key else labels)(v) for key, v in ARRAYS.items()})
-    assert_is_the_digits(data.load("digits.npz"))
+    assert_is_the_digits(sources.load("digits.npz"))
 
 
 @pytest.mark.parametrize("top", [1, 1.000001, 1.02])
 def test_each_part_of_an_npz_has_its_own_scale_and_may_overshoot(top):
     digits.save(x_train=np.where(X == 255, top, X / 255))
-    assert_is_the_digits(data.load("digits.npz"))
+    assert_is_the_digits(sources.load("digits.npz"))
 
 
 def test_idx_unpacked_into_folders_of_their_own():
     write_idx("flat")
     for name in IDX_FILES:
         os.renames(f"flat/{name}", f"set/{name}/{name}")
-    assert_is_the_digits(data.load("set"))
+    assert_is_the_digits(sources.load("set"))
 
 
 def test_images_too_large_for_memory_are_refused(capsys):
@@ -136,7 +136,7 @@ def test_colour_npz_has_its_channels_last():
     digits.save(
         **{key: np.stack([v, v // 2, 0 * v], -1) for key, v in ARRAYS.items() if "x" in key}
     )
-    np.testing.assert_array_equal(data.load("digits.npz").train.images[:, 1], X // 2)
+    np.testing.assert_array_equal(sources.load("digits.npz").train.images[:, 1], X // 2)
 
 
 @pytest.mark.parametrize(
@@ -211,10 +211,10 @@ def serve(tmp_path, monkeypatch):
 
 def test_download_happens_once_with_progress(serve):
     asked, heard = serve("gone", "good"), {}
-    assert_is_the_digits(data.load("mnist", lambda name, *counts: heard.update({name: counts})))
+    assert_is_the_digits(sources.load("mnist", lambda name, *counts: heard.update({name: counts})))
     sizes = {path.name: path.stat().st_size for path in Path("capsroute/mnist").glob("t*")}
     assert heard == {name: (size, size) for name, size in sizes.items()}
-    assert_is_the_digits(data.load("mnist"))
+    assert_is_the_digits(sources.load("mnist"))
     assert len(asked) == 8
 
 
@@ -235,8 +235,8 @@ def test_failed_download_says_what_to_do_and_leaves_nothing(serve, capsys, manne
 def test_a_folder_filled_by_hand_is_used_and_checked(serve):
     asked = serve("gone")
     write_idx("capsroute/mnist")
-    assert_is_the_digits(data.load("mnist"))
+    assert_is_the_digits(sources.load("mnist"))
     Path("capsroute/mnist", IDX_FILES[1]).write_bytes(idx(Y[::-1]))
     with pytest.raises(UserError, match=f"{IDX_FILES[1]} has the wrong checksum"):
-        data.load("mnist")
+        sources.load("mnist")
     assert not asked

@@ -6,16 +6,17 @@ import emulator
 import pytest
 import torch
 
-from capsroute import check, native
+from capsroute import check
 from capsroute.check import Case
+from capsroute.ops.backend import CUDA
 
 # A shape, what is forced, and what the forward plan must then be for the path to be the one named.
 PATHS = {
     "one warp": ((3, 5, 4, 16), dict(team="block", threads=32), dict(resident=True)),
     "ragged step": ((2, 29, 10, 16), dict(team="block", threads=64), dict(resident=True)),
-    "one slot": ((2, 29, 10, 16), dict(team="block", threads=64, slots=1), dict(resident=False)),
-    "two slots": ((2, 53, 10, 16), dict(team="block", threads=64, slots=2), dict(resident=False)),
-    "five slots": ((1, 45, 4, 64), dict(team="block", threads=32, slots=5), dict(resident=False)),
+    "one stage": ((2, 29, 10, 16), dict(team="block", threads=64, slots=1), dict(resident=False)),
+    "two stages": ((2, 53, 10, 16), dict(team="block", threads=64, slots=2), dict(resident=False)),
+    "five stages": ((1, 45, 4, 64), dict(team="block", threads=32, slots=5), dict(resident=False)),
     "long column": ((1, 530, 3, 64), dict(team="block", threads=32, slots=3), dict(slots=3)),
     "cluster": ((2, 50, 10, 16), dict(team="cluster", blocks=4, threads=64), dict(resident=True)),
     "cluster, empty slices": ((2, 9, 3, 32), dict(team="cluster", blocks=8), dict(rows=2)),
@@ -35,13 +36,17 @@ PATHS = {
         dict(team="grid", blocks=2, threads=64, slots=2),
         dict(resident=False),
     ),
-    "wide rows": ((2, 11, 37, 16), dict(team="block", threads=128), dict(tiles=1)),
-    "a warp for each vote": ((1, 5, 2, 512), dict(team="block"), dict(tiles=1)),
-    "tiles": ((2, 7, 150, 4), dict(team="block", threads=64, slots=2), dict(tiles=3)),
-    "tiles, cluster": ((1, 9, 70, 8), dict(team="cluster", blocks=2, threads=32), dict(tiles=3)),
-    "tiles, grid": ((1, 9, 35, 24), dict(team="grid", blocks=4, threads=64), dict(tiles=2)),
-    "long votes": ((2, 3, 2, 530), dict(team="block", threads=128), dict(tiles=1)),
-    "long votes, tiles": ((1, 3, 2, 1100), dict(team="block", threads=64), dict(tiles=4)),
+    "wide rows": ((2, 11, 37, 16), dict(team="block", threads=128), dict(segments=1)),
+    "a warp for each vote": ((1, 5, 2, 512), dict(team="block"), dict(segments=1)),
+    "segments": ((2, 7, 150, 4), dict(team="block", threads=64, slots=2), dict(segments=3)),
+    "segments, cluster": (
+        (1, 9, 70, 8),
+        dict(team="cluster", blocks=2, threads=32),
+        dict(segments=3),
+    ),
+    "segments, grid": ((1, 9, 35, 24), dict(team="grid", blocks=4, threads=64), dict(segments=2)),
+    "long votes": ((2, 3, 2, 530), dict(team="block", threads=128), dict(segments=1)),
+    "long votes, segments": ((1, 3, 2, 1100), dict(team="block", threads=64), dict(segments=4)),
     "state in the workspace": ((1, 3, 3, 9000), dict(team="block"), dict(state_in_shared=False)),
     "8-byte copies": ((2, 13, 5, 10), dict(team="block"), dict(unit=8)),
     "4-byte copies": ((2, 13, 7, 19), dict(team="block", threads=32, slots=2), dict(unit=4)),
@@ -76,9 +81,9 @@ def assert_is_right(case, device="cpu"):
 
 @pytest.fixture
 def gpu():
-    assert native.why_missing(torch.device("cuda", 0)) is None
-    yield native.modules["cuda"]
-    native.modules["cuda"].force_plan()
+    assert CUDA.why_missing(torch.device("cuda", 0)) is None
+    yield CUDA.module
+    CUDA.module.force_plan()
 
 
 @every_path

@@ -8,14 +8,17 @@ import emulator
 import pytest
 import torch
 from conftest import GPU, INSTRUCTION_SETS
-from test_cpu import assert_same_bits, linux_only, run_script, set_threads  # noqa: F401
-from test_pytorch import forget_compiled_code, operators_run  # noqa: F401
+from harness import assert_same_bits, linux_only, operators_run, run_script
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from capsroute import capsule_linear, check, chunks, dynamic_routing, native
+from capsroute import capsule_linear, check, dynamic_routing
 from capsroute.check import OPTIONS, Case
+from capsroute.ops import microbatches, votes
+from capsroute.ops.backend import BACKENDS, OPERATORS
+from capsroute.ops.linear import LINEAR
+from capsroute.ops.options import Options
 
 B, I, J, D = SHAPE = (5, 11, 4, 6)
 E = 3
@@ -23,40 +26,43 @@ SMALL = Case(SHAPE, E=E, options=OPTIONS)
 DOUBLE = Case((2, 3, 2, 3), E=2, dtype=torch.float64, options=("bias", "logits", "couplings"))
 ONCE_EACH_WAY = {"capsroute::linear": 1, "capsroute::linear_backward": 1}
 both_weights = pytest.mark.parametrize("layout", ["contiguous", "shared"], ids=["own", "shared"])
+both_halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
 @pytest.fixture(
     params=[
         *INSTRUCTION_SETS,
         "whole",
-        "chunks",
-        "emulated chunks",
+        "microbatches",
+        "emulated microbatches",
         GPU,
-        pytest.param("cuda chunks", marks=pytest.mark.gpu),
+        pytest.param("cuda microbatches", marks=pytest.mark.gpu),
     ]
 )
 def path(request, monkeypatch):
-    """Each way that the layer can run, as its device. Chunks hold two samples of SHAPE."""
+    """Each way that the layer can run, as its device. Microbatches hold two samples of SHAPE."""
     name = request.param
-    if name.endswith("chunks"):
-        monkeypatch.setattr(chunks, "CHUNK_BYTES", 2 * I * J * D * 4)
-    if name in ("whole", "chunks"):
+    if name.endswith("microbatches"):
+        monkeypatch.setattr(microbatches, "MOST_BYTES", 2 * I * J * D * 4)
+    if name in ("whole", "microbatches"):
         without_layer_kernel(monkeypatch)
-    switches = {**INSTRUCTION_SETS, "emulated chunks": emulator.active}
+    switches = {**INSTRUCTION_SETS, "emulated microbatches": emulator.active}
     with switches.get(name, contextlib.nullcontext)():
         yield "cuda" if name.startswith("cuda") else "cpu"
 
 
 def without_layer_kernel(monkeypatch):
-    monkeypatch.setattr(native, "LAYER_KERNELS", ())
-    monkeypatch.setattr(native, "linear", chunks.forward)
-    monkeypatch.setattr(native, "linear_backward", chunks.backward)
+    backend = BACKENDS["cpu"]
+    products = {"linear": microbatches.forward, "linear_backward": microbatches.backward}
+    products = {name: LINEAR.flat(function) for name, function in products.items()}
+    monkeypatch.setattr(backend, "fuses_layer", False)
+    monkeypatch.setattr(backend, "operators", backend.operators | products)
 
 
 @pytest.fixture(params=["cpu", GPU])
 def operators(request, monkeypatch):
     """Each device, with the layer going through its operators however few the votes."""
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(microbatches, "MOST_BYTES", 1)
     return request.param
 
 
@@ -117,8 +123,8 @@ def test_each_option(path, layout, options):
 
 
 @both_weights
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_half_types(path, layout, dtype):
+@both_halves
+def test_half_types_whose_votes_are_exact(path, layout, dtype):
     # Batched products round the votes. Small whole numbers keep them exact, on every path.
     case = replace(SMALL, layout=layout, dtype=dtype)
     tensors = case.tensors()
@@ -126,6 +132,21 @@ def test_half_types(path, layout, dtype):
     results = run(case, path, **{name: x.to(path) for name, x in tensors.items()})
     assert all(y.dtype == tensors.get(n[5:], tensors["x"]).dtype for n, y in results.items())
     assert max(check.Expected(tensors, **case.keywords()).shares(results).values()) <= 1
+
+
+@both_weights
+@both_halves
+def test_half_types_whose_votes_round_lose_no_more_than_plain_pytorch(path, layout, dtype):
+    case = Case((6, 40, 5, 8), E=8, layout=layout, dtype=dtype, options=("bias", "couplings"))
+    tensors = case.tensors()
+    x, weight = tensors["x"], tensors["weight"]
+    assert (votes.form(x, weight) != votes.form(x.float(), weight.float())).float().mean() > 0.9
+    exact = check.Expected(tensors, **case.keywords()).exact
+    plain = check.run(tensors, backend="reference", **case.keywords())
+    for name, y in run(case, path).items():
+        ours, theirs = ((z.cpu().double() - exact[name]).norm(dim=-1) for z in (y, plain[name]))
+        assert ours.norm() <= 2 * theirs.norm(), name
+        assert ours.max() <= 2 * theirs.max(), name
 
 
 @both_weights
@@ -138,8 +159,8 @@ def test_half_types(path, layout, dtype):
         (40, 9, 2, 8, 4),
         (3, 5, 7, 5, 19),
         (35, 3, 1, 33, 16),
-        pytest.param((37, 300, 10, 16, 8), id="several groups"),
-        pytest.param((35, 200, 7, 10, 11), id="several ragged groups"),
+        pytest.param((37, 300, 10, 16, 8), id="several microbatches"),
+        pytest.param((35, 200, 7, 10, 11), id="several ragged microbatches"),
     ],
     ids=str,
 )
@@ -194,7 +215,7 @@ def test_a_bad_sample_spoils_no_other(layout, poison):
 
 
 @both_weights
-def test_gradients_repeat_their_bits_on_any_threads(set_threads, layout):  # noqa: F811
+def test_gradients_repeat_their_bits_on_any_threads(set_threads, layout):
     case = Case((37, 300, 10, 16), E=8, layout=layout, options=("mask",))
     for threads in (1, 3):
         set_threads(threads)
@@ -218,24 +239,24 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024)
 
 
 @both_weights
-@pytest.mark.parametrize(("room", "sizes"), [(5, [5]), (2, [1, 2, 2]), (0, [1] * 5)])
-def test_batched_products_reach_routing_uncopied(fused, monkeypatch, layout, room, sizes):
+@pytest.mark.parametrize(("fitting", "sizes"), [(5, [5]), (2, [1, 2, 2]), (0, [1] * 5)])
+def test_batched_products_reach_routing_uncopied(fused, monkeypatch, layout, fitting, sizes):
     without_layer_kernel(monkeypatch)
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", room * I * J * D * 4)
-    formed, votes = [], chunks.votes
-    monkeypatch.setattr(chunks, "votes", lambda *xs: formed.append(votes(*xs)) or formed[-1])
+    monkeypatch.setattr(microbatches, "MOST_BYTES", fitting * I * J * D * 4)
+    formed, form = [], votes.form
+    monkeypatch.setattr(votes, "form", lambda *xs: formed.append(form(*xs)) or formed[-1])
     run(replace(SMALL, layout=layout), fused.device)
-    # One chunk is kept for backward; several are formed again.
+    # One microbatch is kept for backward; several are formed again.
     assert [len(u_hat) for u_hat in formed] == (sizes if len(sizes) == 1 else 2 * sizes)
     addresses = [u_hat.data_ptr() for u_hat in (2 * formed)[: 2 * len(sizes)]]
     assert [address for _, address in fused.launches] == addresses
 
 
-def test_the_mnist_layer_is_one_chunk():
-    assert chunks.fit_one_chunk(torch.ones(1), (128, 1152, 10, 16))
+def test_the_mnist_layer_is_one_microbatch():
+    assert microbatches.fit_in_one(torch.ones(1), (128, 1152, 10, 16))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@both_halves
 @pytest.mark.parametrize("given", [torch.float32, torch.float64], ids=str)
 def test_dtypes_follow_the_einsum_under_autocast(path, dtype, given):
     case = replace(SMALL, dtype=given)
@@ -275,11 +296,12 @@ def operator_arguments(device="cpu"):
     """Valid arguments of the two operators, by name and in order."""
     given = SMALL.tensors(device)
     x, weight, bias, logits, mask = map(given.get, ("x", "weight", "bias", "logits", "mask"))
-    factors, routes = dict(x=x.nan_to_num(), weight=weight), dict(logits=logits, mask=mask)
-    forward = dict(**factors, r=3, bias=bias, **routes, **dict.fromkeys("abcd", True))
-    sums = native.linear(*forward.values())[2]
-    upstream = dict(sums=sums, grad_v=given["grad_v"], grad_c=given["grad_c"])
-    return forward, dict(**factors, **upstream, **routes, **dict.fromkeys("abcdefg", True))
+    options = Options(3, None, True, True, True, True, bias, logits, mask)
+    both = dict(**options._asdict(), x=x.nan_to_num(), weight=weight)
+    sums = OPERATORS["linear"](*both.values(), True)[2]
+    upstream = dict(kept=sums, grad_v=given["grad_v"], grad_c=given["grad_c"])
+    wanted = {f"want_{name}": True for name in ("x", "weight", "bias", "logits")}
+    return both | {"keep": True}, both | upstream | wanted
 
 
 @pytest.mark.parametrize(
@@ -294,14 +316,14 @@ def operator_arguments(device="cpu"):
     ],
     ids=["short", "narrow", "rank", "empty", "dtype", "device"],
 )
-@pytest.mark.parametrize("kernel", [True, False], ids=["kernel", "chunks"])
+@pytest.mark.parametrize("kernel", [True, False], ids=["kernel", "microbatches"])
 def test_the_operators_refuse_a_bad_tensor(monkeypatch, kernel, spoil):
     if not kernel:
         without_layer_kernel(monkeypatch)
     for operator, good in zip(("linear", "linear_backward"), operator_arguments(), strict=True):
         for name in (name for name, x in good.items() if isinstance(x, torch.Tensor)):
             with pytest.raises(RuntimeError):
-                getattr(native, operator)(*(good | {name: spoil(good[name])}).values())
+                BACKENDS["cpu"].operators[operator](*(good | {name: spoil(good[name])}).values())
 
 
 def test_the_kernels_refuse_what_they_would_misread():
@@ -314,12 +336,13 @@ def test_the_kernels_refuse_what_they_would_misread():
         ({"r": 0}, "out of range"),
     ]:
         with pytest.raises(RuntimeError, match=message):
-            native.linear(*(good | changed).values())
+            OPERATORS["linear"](*(good | changed).values())
 
 
 def test_opcheck(operators):
-    pairs = zip((native.linear, native.linear_backward), operator_arguments(operators), strict=True)
-    for operator, given in pairs:
+    pairs = zip(("linear", "linear_backward"), operator_arguments(operators), strict=True)
+    for name, given in pairs:
+        operator = OPERATORS[name]
         assert set(torch.library.opcheck(operator, tuple(given.values())).values()) == {"SUCCESS"}
 
 
@@ -376,9 +399,9 @@ def test_an_exported_program_needs_only_torch(strict):
     assert assert_is_the_layer(program.module(), replace(SMALL, shape=(7, I, J, D))) == {}
 
 
-@pytest.mark.parametrize("chunk_bytes", [1, chunks.CHUNK_BYTES])
-def test_meta_tensors_give_shapes_and_dtypes(monkeypatch, chunk_bytes):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", chunk_bytes)
+@pytest.mark.parametrize("most_bytes", [1, microbatches.MOST_BYTES])
+def test_meta_tensors_give_shapes_and_dtypes(monkeypatch, most_bytes):
+    monkeypatch.setattr(microbatches, "MOST_BYTES", most_bytes)
     case = replace(SMALL, dtype=torch.bfloat16)
     meta = run(case, "meta")
     for name, y in run(case).items():

@@ -1,4 +1,4 @@
-// Runs every build of the CPU kernels without torch, for the sanitizers. Each array is allocated
+// Runs every build of the CPU kernels without torch. Each array is allocated
 // at its exact size, each result must agree with the baseline's, and threads must change no bit.
 #include <atomic>
 #include <cstdio>
@@ -15,6 +15,8 @@
 using namespace capsroute;
 
 namespace {
+
+using Results = std::vector<std::vector<double>>;
 
 std::atomic<int> launches = 0;
 
@@ -48,10 +50,9 @@ std::vector<double> widened(const std::vector<T>& array) {
 }
 
 // Forward and backward, on inputs, options and a layout that follow from the seed. With an
-// input size E they are the layer's, in groups of two samples.
+// input size E they are the layer's, in microbatches of two samples.
 template <typename T>
-std::vector<std::vector<double>> route(Problem p, int64_t E, int seed, const InstructionSet& set,
-                                       int threads) {
+Results route(Problem p, int64_t E, int seed, const Kernels& kernels, int threads) {
   using Real = wide::RealOf<T>;
   std::mt19937 random(seed);
   const auto coin = [&] { return random() % 2 == 0; };
@@ -85,24 +86,85 @@ std::vector<std::vector<double>> route(Problem p, int64_t E, int seed, const Ins
   auto x = random_array<T>(B * I * E, random),
        weight = random_array<T>(matrices * J * D * E, random);
   std::vector<T> grad_x(x.size()), grad_weight(weight.size());
-  const Room room(B, I, J * D, sizeof(T), false, threads);
-  std::vector<T> formed(E ? 2 * room.sample_stride : 0);
+  const VotesBuffer buffer(B, I, J * D, sizeof(T), false, threads);
+  std::vector<T> formed(E ? 2 * buffer.sample_stride : 0);
   Layer layer{p, E, matrices == 1, 2, x.data(), weight.data(), maybe(grad_x), maybe(grad_weight)};
-  layer.routing.votes = {formed.data(), {room.sample_stride, room.input_stride, D}};
+  layer.routing.votes = {formed.data(), {buffer.sample_stride, buffer.input_stride, D}};
 
   for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
     p.pass = layer.routing.pass = pass;
-    if (E == 0) set.solve(p, Threads{threads, launch});
-    if (E > 0) set.solve_layer(layer, set.solve, Threads{layer.shared ? 1 : threads, launch});
+    if (E == 0) kernels.solve(p, Threads{threads, launch});
+    if (E > 0)
+      kernels.solve_layer(layer, kernels.solve, Threads{layer.shared ? 1 : threads, launch});
   }
   return {widened(v),           widened(c),      widened(grad_votes), widened(grad_bias),
           widened(grad_logits), widened(grad_x), widened(grad_weight)};
+}
+
+// The convolutions' steps: a product of M × K by K × N, and a transform each way of M maps of N
+// channels, whose layout follows from the seed.
+Results convolve(int64_t M, int64_t N, int64_t K, int seed, const Kernels& kernels, int count) {
+  std::mt19937 random(seed);
+  const Threads threads{count, launch};
+  const int64_t G = 3;
+  auto a = random_array<float>(G * M * K, random), b = random_array<float>(G * K * N, random),
+       out = random_array<float>(G * M * N, random);
+  kernels.multiply_batch({{a.data(), {G, M, K}, {M * K, 1, M}},
+                          {b.data(), {G, K, N}, {K * N, N, 1}},
+                          {out.data(), {G, M, N}, {M * N, N, 1}},
+                          seed % 2 == 0},
+                         threads);
+
+  const int64_t h = 1 + random() % kLongestSide, w = 1 + random() % kLongestSide;
+  const int64_t pairs = (h + 1) / 2, per_pair = 3 * (w + w % 2), F = pairs * per_pair - 2;
+  auto maps = random_array<float>(M * N * h * w, random),
+       down = random_array<float>(2 * pairs * h, random),
+       across = random_array<float>(F * 2 * w, random);
+  std::vector<float> spectra(F * M * N);
+  Transform t{{maps.data(), {M, N, h, w}, {N * h * w, h * w, w, 1}},
+              {spectra.data(), {F, M, N}, {M * N, N, 1}},
+              {down.data(), {2 * pairs, h}, {h, 1}},
+              {across.data(), {F, 2 * w}, {2 * w, 1}},
+              per_pair,
+              false};
+  if (seed % 3 == 0) t.maps = {maps.data(), {M, N, h, w}, {N * h * w, 1, w * N, N}};
+  kernels.transform(t, threads);
+  t.back = true;
+  kernels.transform(t, threads);
+  return {widened(out), widened(spectra), widened(maps)};
 }
 
 bool agree(const std::vector<double>& x, const std::vector<double>& y, double tolerance) {
   double error = 0, size = 0;
   for (size_t k = 0; k < x.size(); ++k) error += (x[k] - y[k]) * (x[k] - y[k]), size += y[k] * y[k];
   return std::sqrt(error) <= tolerance * std::sqrt(size);
+}
+
+// How many builds get `run(kernels, threads)` wrong.
+template <typename Run>
+int count_wrong_builds(int seed, double tolerance, Run run) {
+  std::vector<InstructionSet> sets = instruction_sets();
+  sets.push_back({"wide", wide::kKernels});
+  const Results expected = run(sets[0].kernels, 1);
+  int faults = 0;
+  for (const InstructionSet& set : sets) {
+    const Results results = run(set.kernels, 1);
+    bool right = results == run(set.kernels, 3);
+    for (size_t k = 0; k < results.size(); ++k) right &= agree(results[k], expected[k], tolerance);
+    if (!right) std::printf("%s is wrong with seed %d\n", set.name, seed), ++faults;
+  }
+  return faults;
+}
+
+int count_convolution_faults() {
+  int faults = 0;
+  for (int seed = 0; seed < 12; ++seed) {
+    faults += count_wrong_builds(seed, 1e-5, [&](const Kernels& kernels, int threads) {
+      return convolve(1 + seed, kRowMultiple * (1 + seed % 5), 1 + 7 * seed, seed, kernels,
+                      threads);
+    });
+  }
+  return faults;
 }
 
 template <typename T>
@@ -112,23 +174,15 @@ int count_faults(Dtype dtype, double tolerance) {
                                     {2, 64, 2, 16},  {2, 71, 3, 2},  {1, 130, 4, 21}, {2, 9, 2, 67},
                                     {7, 70, 10, 32}, {1, 700, 17, 9}};
   constexpr int64_t kInputSizes[] = {8, 1, 4, 19, 7, 16, 2};
-  std::vector<InstructionSet> sets = instruction_sets();
-  sets.push_back({"wide", wide::solve, wide::solve_layer});
   int faults = 0, seed = 1000 * static_cast<int>(dtype);
   for (const auto& [B, I, J, D] : kShapes) {
     Problem p{};
     p.dtype = dtype, p.B = B, p.I = I, p.J = J, p.D = D;
     for (int round = 0; round < (B * I * J * D < 20000 ? 12 : 2); ++round, ++seed) {
       const int64_t E = sizeof(T) > 2 && round % 2 ? kInputSizes[seed / 2 % 7] : 0;
-      const auto expected = route<T>(p, E, seed, sets[0], 1);
-      for (const InstructionSet& set : sets) {
-        const auto results = route<T>(p, E, seed, set, 1);
-        bool right = results == route<T>(p, E, seed, set, 3);
-        for (size_t k = 0; k < results.size(); ++k) {
-          right &= agree(results[k], expected[k], tolerance);
-        }
-        if (!right) std::printf("%s is wrong with seed %d\n", set.name, seed), ++faults;
-      }
+      faults += count_wrong_builds(seed, tolerance, [&](const Kernels& kernels, int threads) {
+        return route<T>(p, E, seed, kernels, threads);
+      });
     }
   }
   return faults;
@@ -137,7 +191,7 @@ int count_faults(Dtype dtype, double tolerance) {
 }  // namespace
 
 int main() {
-  const int faults = count_faults<float>(Dtype::kFloat32, 1e-5) +
+  const int faults = count_convolution_faults() + count_faults<float>(Dtype::kFloat32, 1e-5) +
                      count_faults<double>(Dtype::kFloat64, 1e-13) +
                      count_faults<wide::Bfloat16>(Dtype::kBfloat16, 0x1p-7) +
                      count_faults<wide::Float16>(Dtype::kFloat16, 0x1p-10);

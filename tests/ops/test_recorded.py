@@ -3,17 +3,17 @@
 import json
 import re
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from harness import ROOT
 
 from capsroute import dynamic_routing
 
-FILES = sorted(Path(__file__).with_name("recorded").glob("*.npz"))
+FILES = sorted((ROOT / "tests/recorded").glob("*.npz"))
 INPUTS = ("u_hat", "bias", "logits", "mask", "grad_v")
-PAGE = (Path(__file__).parents[1] / "docs" / "moving-over.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs" / "moving-over.md").read_text(encoding="utf-8")
 SWAPS = re.findall(r"^\| ([\w-]+).* \| (.*) \| `(dynamic_routing.*)` \|$", PAGE, re.MULTILINE)
 
 

@@ -1,18 +1,19 @@
 """Routing under the rest of PyTorch: autograd, transforms, compiling and exporting."""
 
-import contextlib
-from collections import Counter
 from functools import partial
 
 import pytest
 import torch
+from harness import operators_run
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from capsroute import check, dynamic_routing, native
+from capsroute import check, dynamic_routing
 from capsroute.check import LAYOUTS, OPTIONS, Case
+from capsroute.ops.backend import OPERATORS
+from capsroute.ops.options import Options
 
 SHAPE = (3, 6, 4, 5)
 ONCE_EACH_WAY = {"capsroute::route": 1, "capsroute::route_backward": 1}
@@ -20,20 +21,6 @@ NOT_DETACHED = tuple(option for option in OPTIONS if option != "detach")
 route = partial(dynamic_routing, backend="native")
 plain = partial(dynamic_routing, backend="reference")
 plain_or_options = pytest.mark.parametrize("options", [(), OPTIONS], ids=["plain", "options"])
-
-
-@pytest.fixture(autouse=True)
-def forget_compiled_code():
-    torch.compiler.reset()
-
-
-@contextlib.contextmanager
-def operators_run():
-    """Count the calls that reach capsroute's operators, from compiled code too."""
-    counts = Counter()
-    with torch.autograd.profiler.profile() as profile:
-        yield counts
-    counts.update(e.name for e in profile.function_events if e.name.startswith("capsroute::"))
 
 
 class Router(torch.nn.Module):
@@ -144,12 +131,12 @@ def test_opcheck(device, layout):
     given = case.tensors(device)
     given["u_hat"] = LAYOUTS[layout](given["u_hat"].nan_to_num().contiguous())
     u_hat, bias, logits, mask = map(given.get, ("u_hat", "bias", "logits", "mask"))
-    u_hat, summed = u_hat.expand(SHAPE), layout == "unexpanded"
-    forward = (u_hat, 3, bias, logits, mask, full, full, full, True)
-    sums = native.route(*forward)[2]
-    flags = (*[full] * 5, summed)
-    backward = (u_hat, sums, given["grad_v"], given.get("grad_c"), logits, mask, *flags)
-    for operator, args in ((native.route, forward), (native.route_backward, backward)):
+    outputs = SHAPE[2] if layout == "unexpanded" else None
+    routed = (*Options(3, outputs, *[full] * 4, bias, logits, mask), u_hat)
+    sums = OPERATORS["route"](*routed, True)[2]
+    backward = (*routed, sums, given["grad_v"], given.get("grad_c"), True, full, full)
+    for name, args in (("route", (*routed, True)), ("route_backward", backward)):
+        operator = OPERATORS[name]
         assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
 
 
