@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 PY := $(VENV)/bin/python
+LOG := $(VENV)/build.log
 
 .PHONY: demo test lint build gpu-check
 .NOTPARALLEL:
@@ -23,9 +24,11 @@ lint: $(VENV)/.dev build
 
 # CUDA is compiled only for a visible GPU, unless CAPSROUTE_SKIP_CUDA=0 is given.
 build: $(VENV)/.demo
-	CAPSROUTE_SKIP_CUDA=$${CAPSROUTE_SKIP_CUDA:-$$($(PY) -c \
-		'import torch; print(int(not torch.cuda.is_available()))')} \
-		$(PY) setup.py --quiet build_ext --inplace --build-temp $(VENV)/objects
+	@echo "Compiling the kernels that have changed (the log is $(LOG))"
+	@CAPSROUTE_SKIP_CUDA=$${CAPSROUTE_SKIP_CUDA:-auto} \
+		$(PY) setup.py build_ext --inplace --build-temp $(VENV)/objects > $(LOG) 2>&1 \
+		|| { cat $(LOG); exit 1; }
+	@sed -n '/^capsroute: /p' $(LOG) | uniq
 
 # With the Python that it finds, and no network.
 gpu-check:
@@ -34,11 +37,12 @@ gpu-check:
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
 	$(PY) -m pip install --quiet '$(TORCH)' 'setuptools>=77' ninja
-	touch $@
+	@touch $@
 
 # With no compiler, pip installs just the command and the dependencies. The kernels are left to
 # `build`, which compiles only what has changed.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.torch pyproject.toml
-	CXX=none $(PY) -m pip install --quiet --no-build-isolation --editable '.$(EXTRAS)'
-	touch $@ $(VENV)/.demo
+	@echo "Installing the dependencies"
+	@CXX=none $(PY) -m pip install --quiet --no-build-isolation --editable '.$(EXTRAS)'
+	@touch $@ $(VENV)/.demo
 $(VENV)/.dev: EXTRAS := [test,lint]
