@@ -195,7 +195,7 @@ class Expected:
     def _row_errors(self, name: str, y: Tensor) -> Tensor:
         return _row_lengths(y.to(self.exact[name]) - self.exact[name])
 
-    def _share(self, name: str, y: Tensor) -> float:
+    def _share(self, name: str, y: Tensor, each_row: bool) -> float:
         exact = self.exact[name]
         if y.shape != exact.shape:
             return math.inf
@@ -206,12 +206,12 @@ class Expected:
         whole += tiny * math.sqrt(max(exact.numel(), 1))
         rows = 30 * self.row_noise[name] + 1e-5 * _largest(lengths) + rounding * lengths
         rows += tiny * math.sqrt(max((1, *exact.shape[-1:])))
-        share = max(float(errors.norm()) / whole, _largest(errors / rows))
+        share = max(float(errors.norm()) / whole, _largest(errors / rows) if each_row else 0)
         return share * 1e6 if y.dtype == torch.float64 else share
 
-    def shares(self, results: Tensors) -> dict[str, float]:
+    def shares(self, results: Tensors, each_row: bool = True) -> dict[str, float]:
         """Each result's error as a share of its allowance: at most 1 passes, and NaN gives inf."""
-        shares = {name: self._share(name, y) for name, y in results.items()}
+        shares = {name: self._share(name, y, each_row) for name, y in results.items()}
         return {name: math.inf if math.isnan(share) else share for name, share in shares.items()}
 
 

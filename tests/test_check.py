@@ -78,9 +78,8 @@ def test_one_wrong_row_among_many_fails():
     tensors = Case((16, 500, 10, 16), dtype=torch.bfloat16, scale=0.05).tensors()
     expected, results = check.Expected(tensors), check.run(tensors, backend="native")
     assert max(expected.shares(results).values()) <= 1
-    wrong, exact = results["grad_u_hat"], expected.exact["grad_u_hat"]
-    wrong[3, 7, 2] = 0
-    assert (wrong - exact).norm() < torch.finfo(torch.bfloat16).eps * exact.norm()
+    results["grad_u_hat"][3, 7, 2] = 0
+    assert expected.shares(results, each_row=False)["grad_u_hat"] <= 1
     assert expected.shares(results)["grad_u_hat"] > 1
 
 

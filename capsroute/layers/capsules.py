@@ -44,7 +44,7 @@ class CapsuleLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(out_capsules, out_dim)) if bias else None
         if init_std is None:
             # Couplings start at 1 / rivals. At this scale a weighted sum of independent votes is as
-            # long as an input capsule, so lengths do not vanish from one layer to the next.
+            # long as an input capsule. Larger ones saturate the softmax, and learn worse.
             rivals = (in_capsules if softmax_over == "inputs" else out_capsules) + leaky
             init_std = rivals / math.sqrt(max(in_capsules * out_dim, 1))
         self.r, self.init_std = r, init_std

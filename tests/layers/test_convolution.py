@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+from harness import assert_same_bits
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
@@ -266,7 +267,9 @@ def test_torch_compile_keeps_the_faster_way(free, case, backend):
     layer, x = make(case)
     compiled = torch.compile(layer, fullgraph=True, backend=backend)
     for images in (x, torch.cat([x, x]).detach().requires_grad_()):
-        assert all(map(torch.equal, results(layer, images, compiled), results(layer, images)))
+        leaves = [images, *layer.parameters()]
+        maps = compiled(images), layer(images)
+        assert_same_bits(*((y, *torch.autograd.grad(y, leaves, y)) for y in maps))
 
 
 @both_methods

@@ -21,13 +21,13 @@ def test_module_passes_its_options_on():
     assert torch.equal(layer(x, mask=mask), expected)
 
 
-@pytest.mark.parametrize("share_weights", [False, True])
+@pytest.mark.parametrize("sizes", [(288, 8, 32, 8), (32, 8, 20, 12), (20, 64, 4, 32)], ids=str)
 @pytest.mark.parametrize("softmax_over", ["outputs", "inputs"])
-def test_lengths_survive_a_stack_of_fresh_layers(softmax_over, share_weights):
-    x = squash(torch.randn(16, 288, 8))
-    for sizes in [(288, 8, 32, 8), (32, 8, 20, 12), (20, 12, 10, 16)]:
-        x = CapsuleLinear(*sizes, softmax_over=softmax_over, share_weights=share_weights)(x)
-        assert 0.1 < x.norm(dim=-1).mean() < 0.99
+def test_a_fresh_layers_first_sums_are_as_long_as_its_inputs(softmax_over, sizes):
+    x = torch.nn.functional.normalize(torch.randn(64, *sizes[:2]), dim=-1)
+    v = CapsuleLinear(*sizes, r=1, softmax_over=softmax_over)(x)
+    # Squash takes a length of 1 to a half.
+    assert v.norm(dim=-1).mean().item() == pytest.approx(0.5, rel=0.1)
 
 
 def test_weights_start_at_a_given_scale():

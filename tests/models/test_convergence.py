@@ -11,30 +11,35 @@ from capsroute.training.loop import Step, make_optimizer
 from capsroute.training.precision import Precision
 
 
-def losses(backend, device, dtype, crop):
+def losses(backend, device, dtype, channels):
     """Twelve steps on four batches, and the operators that ran."""
     images, labels = digits.sample().train.to(device)
-    images = images[:, :, crop : 28 - crop, crop : 28 - crop] / 255
+    images = images / 255
     torch.manual_seed(0)
-    model = CapsNet(images.shape[1:], backend=backend).to(device)
+    model = CapsNet(backend=backend)
+    if channels != 256:
+        # conv2d is very slow in these dtypes on a CPU.
+        model.features[0] = nn.Conv2d(1, channels, 9)
+        model.primary = PrimaryCaps(channels, backend=backend)
+    model.to(device)
     if dtype == torch.float64:
         model, images = model.double(), images.double()
     precision = Precision(images.device, dtype if dtype.itemsize == 2 else None)
-    learn = Step(model, make_optimizer(model, lr=3e-4), precision)
+    learn = Step(model, make_optimizer(model, lr=1e-3), precision)
     batches = torch.arange(64).split(16) * 3
     with operators_run() as counts:
         return torch.stack([learn(images[rows], labels[rows]) for rows in batches]), counts
 
 
 @pytest.mark.parametrize(
-    ("dtype", "crop", "tolerance"),
-    [(torch.float64, 4, 1e-7), (torch.float32, 0, 1e-3), (torch.bfloat16, 4, 0.03)],
+    ("dtype", "channels", "tolerance"),
+    [(torch.float64, 8, 1e-7), (torch.float32, 256, 1e-3), (torch.bfloat16, 8, 0.03)],
     ids=["float64", "float32", "bfloat16"],
 )
-def test_capsnet_learns_as_the_reference_does(device, dtype, crop, tolerance):
+def test_capsnet_learns_as_the_reference_does(device, dtype, channels, tolerance):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        fused, counts = losses("native", device, dtype, crop)
-        plain, none = losses("reference", device, dtype, crop)
+        fused, counts = losses("native", device, dtype, channels)
+        plain, none = losses("reference", device, dtype, channels)
     torch.testing.assert_close(fused, plain, rtol=tolerance, atol=0)
     assert fused[-4:].mean() < 0.6 * fused[0]
     assert counts
@@ -43,16 +48,17 @@ def test_capsnet_learns_as_the_reference_does(device, dtype, crop, tolerance):
         assert counts["capsroute::transform"]
 
 
-def test_three_stacked_layers_learn_the_sample_digits(device):
+@pytest.mark.parametrize("softmax_over", ["outputs", "inputs"])
+def test_three_stacked_layers_learn_the_sample_digits(device, softmax_over):
     train, test = (split.to(device) for split in digits.sample()[:2])
     torch.manual_seed(0)
     model = nn.Sequential(
         nn.Conv2d(1, 32, 5, stride=2),
         nn.ReLU(),
         PrimaryCaps(32, types=8, dim=8, kernel_size=5),
-        CapsuleLinear(128, 8, 32, 8),
-        CapsuleLinear(32, 8, 16, 12),
-        CapsuleLinear(16, 12, 10, 16),
+        CapsuleLinear(128, 8, 32, 8, softmax_over=softmax_over),
+        CapsuleLinear(32, 8, 16, 12, softmax_over=softmax_over),
+        CapsuleLinear(16, 12, 10, 16, softmax_over=softmax_over),
     ).to(device)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
     for rows in torch.randint(len(train.labels), (250, 32)):

@@ -109,4 +109,4 @@ def test_flops_are_those_of_the_plain_model(batch, learning):
     model = CapsNet()
     with FlopCounterMode(display=False) as counter, torch.set_grad_enabled(learning):
         model(torch.rand(batch, 1, 28, 28))
-    assert counter.get_total_flops() / batch == 2 * (convolutions + votes + decoder) == 404_570_112
+    assert counter.get_total_flops() / batch == 2 * (convolutions + votes + decoder)

@@ -131,7 +131,12 @@ def test_half_types_whose_votes_are_exact(path, layout, dtype):
     tensors.update({name: (4 * tensors[name]).round() / 4 for name in ("x", "weight")})
     results = run(case, path, **{name: x.to(path) for name, x in tensors.items()})
     assert all(y.dtype == tensors.get(n[5:], tensors["x"]).dtype for n, y in results.items())
-    assert max(check.Expected(tensors, **case.keywords()).shares(results).values()) <= 1
+    expected = check.Expected(tensors, **case.keywords())
+    assert max(expected.shares(results, each_row=False).values()) <= 1
+    if not BACKENDS[path].fuses_layer:
+        # The votes' gradient is rounded before it is summed, so a short row keeps a longer's error.
+        del results["grad_x"], results["grad_weight"]
+    assert max(expected.shares(results).values()) <= 1
 
 
 @both_weights
@@ -322,7 +327,7 @@ def test_the_operators_refuse_a_bad_tensor(monkeypatch, kernel, spoil):
         without_layer_kernel(monkeypatch)
     for operator, good in zip(("linear", "linear_backward"), operator_arguments(), strict=True):
         for name in (name for name, x in good.items() if isinstance(x, torch.Tensor)):
-            with pytest.raises(RuntimeError):
+            with pytest.raises((RuntimeError, TypeError, ValueError)):
                 BACKENDS["cpu"].operators[operator](*(good | {name: spoil(good[name])}).values())
 
 

@@ -96,13 +96,14 @@ Matrix matrix(const Array<3>& x, int64_t g) {
 template <bool kToMap>
 void copy_panel(const Array<4>& maps, float* map, int count, float* panel) {
   const int64_t h = maps.size[2], w = maps.size[3], step = maps.stride[1];
-  for (int first = 0; first < count; first += kRowMultiple) {
+  constexpr int kAtOnce = std::min(kPanel, kRowMultiple);
+  for (int first = 0; first < count; first += kAtOnce) {
     for (int64_t y = 0; y < h; ++y) {
       for (int64_t x = 0; x < w; ++x) {
         float* far = map + first * step + y * maps.stride[2] + x * maps.stride[3];
         float* near = panel + (y * w + x) * kPanel + first;
         CAPSROUTE_UNROLL
-        for (int n = 0; n < kRowMultiple; ++n) {
+        for (int n = 0; n < kAtOnce; ++n) {
           kToMap ? far[n * step] = near[n] : near[n] = far[n * step];
         }
       }
