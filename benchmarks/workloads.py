@@ -16,7 +16,7 @@ from capsroute.ops.votes import form
 
 # Far above rounding in bfloat16, and far below what a wrong formula gives.
 LARGEST_DIFFERENCE = 0.02
-# Their D is not a multiple of the SIMD width, and two have hardly a sample for each thread.
+# Their D is not a multiple of the widest vector, or they have at most a sample for each thread.
 ODD_SHAPES: list[Shape] = [(64, 1000, 7, 10), (2, 1152, 13, 12), (32, 600, 11, 24), (1, 900, 9, 48)]
 VARIANTS: dict[str, dict[str, Any]] = {
     **{option: {"options": (option,)} for option in OPTIONS},

@@ -16,3 +16,21 @@ def test_examples(page):
     assert examples
     torch.manual_seed(0)
     exec(compile("\n".join(examples), page, "exec"), {})
+
+
+def test_links_and_paths_lead_somewhere():
+    broken = []
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        text = page.read_text(encoding="utf-8")
+        paths = re.findall(r"`((?:capsroute|csrc|tests|benchmarks)/[\w/.]*)`", text)
+        broken += [path for path in paths if not (ROOT / path).exists()]
+        for path, anchor in re.findall(r"\]\(([\w/.-]*)(?:#([\w-]+))?\)", text):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
