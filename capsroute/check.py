@@ -149,7 +149,10 @@ def full_precision() -> Iterator[None]:
     finally:
         torch.set_float32_matmul_precision(older)
         for library, precision in zip(libraries, chosen, strict=True):
-            library.fp32_precision = precision
+            # Reading gives an inherited value too. Writing that back would end the inheriting.
+            library.fp32_precision = "none"
+            if library.fp32_precision != precision:
+                library.fp32_precision = precision
 
 
 def _row_lengths(x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import math
 import emulator
 import pytest
 import torch
+from harness import run_script
 
 from capsroute import check
 from capsroute.check import Case
@@ -115,3 +116,15 @@ def test_the_check_multiplies_in_full_precision_whatever_the_user_set(device, mo
         assert settings() == chosen != ("ieee", "ieee")
     assert max(shares.values()) <= 1
     assert {used for dtype, used in seen if dtype == torch.float32} == {("ieee", "ieee")}
+
+
+def test_the_check_leaves_an_inherited_precision_inherited():
+    script = """
+import capsroute.check
+torch.backends.fp32_precision = "tf32"
+with capsroute.check.full_precision():
+    pass
+torch.backends.fp32_precision = "ieee"
+print(torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision)
+"""
+    assert run_script(script) == ["ieee", "ieee"]

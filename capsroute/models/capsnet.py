@@ -11,8 +11,8 @@ from ..layers.decoder import Decoder
 from ..layers.losses import MarginLoss, class_lengths
 from ..ops.backend import BackendName
 from ..ops.linear import capsule_linear
-from ..ops.tracing import fx_leaf
-from .classifier import Classifier, Couplings, Mosaic, exportable
+from ..ops.tracing import exportable, fx_leaf
+from .classifier import Classifier, Couplings, Mosaic
 
 _KERNEL, _CHANNELS, _TYPES, _PRIMARY_DIM, _CLASS_DIM = 9, 256, 32, 8, 16
 # Two unpadded convolutions leave one position of an image this small.
@@ -28,6 +28,14 @@ class CapsNetOutput(NamedTuple):
     capsules: Tensor
     lengths: Tensor
     reconstruction: Tensor
+
+
+_new_output = exportable(CapsNetOutput)
+
+
+@fx_leaf
+def _output(capsules: Tensor, reconstruction: Tensor) -> CapsNetOutput:
+    return _new_output(capsules, class_lengths(capsules), reconstruction)
 
 
 class CapsNet(Classifier):
@@ -58,7 +66,7 @@ class CapsNet(Classifier):
         rows, columns = ((side - SMALLEST_SIDE) // 2 + 1 for side in image_shape[1:])
         self.features = nn.Sequential(
             Convolution(image_shape[0], _CHANNELS, _KERNEL, backend=backend),
-            nn.ReLU(inplace=True),
+            nn.ReLU(),
             nn.Dropout(dropout),
         )
         self.primary = PrimaryCaps(
@@ -80,8 +88,7 @@ class CapsNet(Classifier):
         """Classify images [B, *image_shape]. The decoder draws `labels`, or the predicted class."""
         features = self.features(_prepared(images, self.image_shape, self.backend))
         capsules = self.class_capsules(self.primary(features))
-        reconstruction = self.decoder(capsules, labels)
-        return exportable(CapsNetOutput(capsules, class_lengths(capsules), reconstruction))
+        return _output(capsules, self.decoder(capsules, labels))
 
     @staticmethod
     def arguments(

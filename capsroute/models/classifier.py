@@ -1,12 +1,8 @@
 """What the trainer and the report ask of a model."""
 
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-
-from ..ops.tracing import is_exporting
-
-_Output = TypeVar("_Output", bound=tuple[Tensor, ...])
 
 
 class Mosaic(NamedTuple):
@@ -49,8 +45,3 @@ class Classifier(nn.Module):
     ) -> dict[str, Mosaic | Couplings]:
         """The model's own figures, of some `examples` with their class names and of one `image`."""
         return {}
-
-
-def exportable(output: _Output) -> _Output:
-    """A plain tuple under torch.export: a named one could be loaded only beside its class."""
-    return cast(_Output, (*output,)) if is_exporting() else output

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .classifier import Classifier, exportable
+from ..ops.tracing import exportable
+from .classifier import Classifier
 
 # Two poolings leave one position of an image this small.
 SMALLEST_SIDE = 4
@@ -16,6 +17,9 @@ class CNNOutput(NamedTuple):
 
     logits: Tensor
     lengths: Tensor
+
+
+_output = exportable(CNNOutput)
 
 
 class CNN(Classifier):
@@ -48,7 +52,7 @@ class CNN(Classifier):
     def forward(self, images: Tensor, labels: Tensor | None = None) -> CNNOutput:
         """`labels` are taken, and ignored, so that all models are called alike."""
         logits = self.layers(images).float()
-        return exportable(CNNOutput(logits, logits.softmax(1)))
+        return _output(logits, logits.softmax(1))
 
     @staticmethod
     def loss(output: CNNOutput, images: Tensor, labels: Tensor) -> Tensor:

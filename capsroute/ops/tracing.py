@@ -7,12 +7,14 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.autograd import forward_ad
 from torch.fx import Proxy
+from torch.utils import _pytree
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Record = TypeVar("_Record", bound=tuple[Any, ...])
 
 
-def is_exporting() -> bool:
+def _is_exporting() -> bool:
     # Not torch.compiler.is_exporting(), which on torch 2.11 is true under torch.compile as well.
     return bool(torch.compiler._is_exporting_flag)
 
@@ -34,7 +36,7 @@ def needs_plain_torch() -> bool:
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch.jit.is_tracing()
-        or is_exporting()
+        or _is_exporting()
         or _is_counting_flops()
     )
 
@@ -65,3 +67,27 @@ def fx_leaf(function: _Function) -> _Function:
     own: Any = leaf
     own.__code__ = own.__code__.replace(co_name=function.__name__)
     return cast(_Function, own)
+
+
+def _item(index: int) -> property:
+    return property(lambda self: self[index])
+
+
+def exportable(record: type[_Record]) -> Callable[..., _Record]:
+    """A constructor of the named tuple `record`, for a model to return.
+
+    A saved export can hold a named tuple only where its class is installed. So an export gets a
+    stand-in with the same attributes, which is saved as a plain tuple.
+    """
+    fields = enumerate(cast(Any, record)._fields)
+    attributes = {name: _item(index) for index, name in fields}
+    stand_in = type(record.__name__, (tuple,), attributes)
+    plain = _pytree.SUPPORTED_NODES[tuple]
+    _pytree.register_pytree_node(
+        stand_in,
+        plain.flatten_fn,
+        lambda values, _: stand_in(values),
+        flatten_with_keys_fn=plain.flatten_with_keys_fn,
+    )
+    _pytree.SUPPORTED_SERIALIZED_TYPES[stand_in] = _pytree.SUPPORTED_SERIALIZED_TYPES[tuple]
+    return lambda *values: stand_in(values) if _is_exporting() else record(*values)

@@ -29,7 +29,8 @@ Results route_backward(const Options& options, Tensor votes, Tensor sums,
   kDevice.route(p, votes);
   if (options.outputs && !kernel_sums) {
     const int64_t outputs[] = {2};
-    grad_votes = kDevice.allocate([&] { return torch::stable::sum(grad_votes, outputs, true); });
+    Tensor total = call.gradient(1);
+    grad_votes = torch::stable::sum_out(total, grad_votes, outputs, true);
   }
   return {grad_votes, grad_bias, grad_logits};
 }

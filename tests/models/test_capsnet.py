@@ -68,3 +68,12 @@ def test_swapping_in_conv2d_changes_no_result():
                 setattr(parent, name, plain := torch.nn.Conv2d(*sizes))
                 plain.load_state_dict(layer.state_dict())
     torch.testing.assert_close(model(images).capsules, expected)
+
+
+def test_a_hook_on_the_first_convolution_sees_its_own_output():
+    model, seen = CapsNet((1, 18, 18)), {}
+    model.features[0].register_forward_hook(lambda _, x, y: seen.update(y=y))
+    model.features[0].register_full_backward_hook(lambda _, x, y: seen.update(grad=y[0]))
+    model(torch.rand(2, 1, 18, 18, requires_grad=True)).lengths.sum().backward()
+    assert seen["y"].min() < 0
+    assert seen["grad"].shape == seen["y"].shape

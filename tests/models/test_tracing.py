@@ -38,6 +38,34 @@ def test_a_saved_export_runs_without_capsroute(name, strict, tmp_path):
     subprocess.run([sys.executable, "-c", WITHOUT_CAPSROUTE], cwd=tmp_path, check=True)
 
 
+class Lengths(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, images):
+        return self.model(images).lengths
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_an_export_keeps_the_names_of_the_results(name, strict):
+    model, images = MODELS[name]((1, 18, 18)).eval(), torch.rand(2, 1, 18, 18)
+    expected = model(images).lengths
+    wrapped = torch.export.export(Lengths(model), (images,), strict=strict)
+    assert_close(wrapped.module()(images), expected)
+    alone = torch.export.export(model, (images,), strict=strict)
+    assert_close(alone.module()(images).lengths, expected)
+
+
+def test_a_symbolic_trace_can_be_exported_and_saved(tmp_path):
+    model, images = CapsNet((1, 18, 18)), torch.rand(2, 1, 18, 18)
+    inputs = images, torch.tensor([1, 2])
+    program = torch.export.export(torch.fx.symbolic_trace(model), inputs)
+    torch.export.save(program, tmp_path / "model.pt2")
+    assert_close(torch.export.load(tmp_path / "model.pt2").module()(*inputs), (*model(*inputs),))
+
+
 class Interests(nn.Module):
     """Each public call, reached as a recommender's code would reach it."""
 

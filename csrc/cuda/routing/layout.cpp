@@ -60,8 +60,8 @@ bool share_rows(Plan& plan, int64_t inputs) {
   return true;
 }
 
-// Shared memory goes to what must be there, then to the state if that leaves the pipeline two
-// stages, and then to the pipeline.
+// Shared memory goes to what must be there, then to the state if that leaves room for two stages.
+// The pipeline gets the rest.
 bool place_buffers(Plan& plan, const Problem& p, int64_t free_bytes, int most_stages) {
   const int element = size_of(p.dtype), quad = 4 * std::max(4, element);
   const int64_t vector = int64_t{plan.vector} * quad;

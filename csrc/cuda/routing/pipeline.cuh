@@ -33,8 +33,8 @@ class Pipeline {
   CAPSROUTE_DEVICE int64_t sample() const { return sample_; }
   CAPSROUTE_DEVICE int step() const { return step_; }
 
-  // Calls visit() for each step, with its votes in the pipeline, and flush(first) after every kRun
-  // steps and at the end, so that long sums are added in blocks. `last` frees the pipeline.
+  // Calls visit() for each step, with its votes in its stage, and flush(first) after every kRun
+  // steps and at the end, so that long sums are added in blocks. `last` frees the stages.
   template <typename Visit, typename Flush>
   CAPSROUTE_DEVICE void sweep(bool last, Visit visit, Flush flush) {
     constexpr int kRun = 128;
