@@ -56,7 +56,8 @@ def cpu_extension() -> Extension:
         sources("cpu"),
         include_dirs=[os.path.abspath("csrc")],
         # GCC 12 warns of uninitialised values inside its own AVX-512 intrinsics.
-        extra_compile_args=[*COMMON_FLAGS, *HOST_FLAGS, "-Wno-uninitialized"],
+        # Without errno, a loop of square roots can be vectorized.
+        extra_compile_args=[*COMMON_FLAGS, *HOST_FLAGS, "-Wno-uninitialized", "-fno-math-errno"],
     )
 
 

@@ -1,121 +1,140 @@
-"""CapsNet on MNIST-sized batches, training and inferring, with our layers and with plain ones."""
+"""CapsNet on MNIST-sized batches, training and inferring, with our layers and with plain ones.
 
+A step is the trainer's own: gathering a batch of the sample digits, forward, backward and Adam.
+"""
+
+import contextlib
 import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from capsroute import CapsNet, CapsuleLinear, PrimaryCaps
+from capsroute import CapsNet
 from capsroute.bench import baselines
 from capsroute.bench.contenders import compile_apart, race
 from capsroute.bench.timing import Call, Figures
 from capsroute.bench.workloads import Router
-from capsroute.ops.votes import form
-from capsroute.training.loop import Recipe, Step, make_optimizer
-from capsroute.training.precision import Precision
+from capsroute.data import sources
+from capsroute.ops import methods
+from capsroute.ops.precision import precision_of
+from capsroute.training import graph
+from capsroute.training.loop import Recipe, Trainer, objective_of
+from capsroute.training.ranks import Ranks
+
+from . import plain_layers
 
 BASELINE = "compile/broadcast"
+# Plain PyTorch with the algebra of our primary convolution.
+SPECTRAL = f"{BASELINE}/spectral"
+# The baseline with only one part of ours, compiled as it is.
+ROUTING_ONLY, CONVOLUTIONS_ONLY = "ours-routing+compile", "ours-convolutions+compile"
+# Ours in a graph, with none of the methods that must win a race.
+ESTABLISHED = "ours-established/graph"
 
 
 def _in_both_layouts(*names: str) -> tuple[str, ...]:
     return (*names, *(f"{name}/channels-last" for name in names))
 
 
-CONTENDERS = ("ours", "ours+compile", "tutorial", *_in_both_layouts("eager/dense", BASELINE))
-# The baseline with only one part of ours, compiled as it is.
-ROUTING_ONLY, CONVOLUTIONS_ONLY = "ours-routing+compile", "ours-convolutions+compile"
+STEP_CONTENDERS = {
+    "cpu": (
+        *("ours", "ours+compile", ROUTING_ONLY, CONVOLUTIONS_ONLY, "tutorial"),
+        *(*_in_both_layouts("eager/dense", BASELINE), "eager/dense/spectral", SPECTRAL),
+    ),
+    "cuda": (
+        *("ours", "ours/graph", ESTABLISHED, f"{BASELINE}/channels-last"),
+        *(
+            f"{name}/graph"
+            for name in (*_in_both_layouts(BASELINE), "compile/dense/channels-last", SPECTRAL)
+        ),
+    ),
+}
 INFERENCE_CONTENDERS = (
-    "ours",
-    "eager/batched",
-    "compile/dense",
+    *("ours", "eager/batched", "compile/dense", SPECTRAL),
     *_in_both_layouts("eager/dense", BASELINE),
 )
 INFERENCE_BATCHES = (1, 256)
 
 
-def step_contenders(device: torch.device) -> tuple[str, ...]:
-    """Off the CPU the convolutions are conv2d's, so there is no gain to divide."""
-    return (*CONTENDERS, ROUTING_ONLY, CONVOLUTIONS_ONLY) if device.type == "cpu" else CONTENDERS
-
-
-def _conv2d(layer: Any) -> nn.Conv2d:
-    plain = nn.Conv2d(layer.in_channels, layer.out_channels, layer.kernel_size, layer.stride)
-    plain.weight, plain.bias = layer.weight, layer.bias
-    return plain
-
-
-class _PlainPrimary(nn.Module):
-    def __init__(self, layer: PrimaryCaps) -> None:
-        super().__init__()
-        self.conv, self.shape = _conv2d(layer.conv), (layer.types, layer.dim)
-
-    def forward(self, features: Tensor) -> Tensor:
-        maps = self.conv(features).flatten(2).unflatten(1, self.shape)
-        return baselines.squash(maps.mT.flatten(1, 2))
-
-
-class _PlainCapsules(nn.Module):
-    def __init__(self, layer: CapsuleLinear, route: Router) -> None:
-        super().__init__()
-        self.weight, self.route = layer.weight, route
-
-    def forward(self, x: Tensor) -> Any:
-        return self.route(form(x, self.weight))
-
-
-def _model(name: str, device: torch.device, batch_size: int) -> tuple[Any, Tensor]:
-    """One contender's model, not yet compiled, and images. All get the same weights and batch."""
+def _model(name: str, device: torch.device) -> Any:
+    """One contender's model, not yet compiled. All get the same weights."""
     torch.manual_seed(0)
-    plain = not name.startswith("ours")
+    plain, words = not name.startswith("ours"), name.split("/")
     plain_convolutions = plain or name == ROUTING_ONLY
     model: Any = CapsNet(backend="reference" if plain_convolutions else "native").to(device)
     model.class_capsules.options["backend"] = "native"
     if plain_convolutions:
-        model.features[0], model.primary = _conv2d(model.features[0]), _PlainPrimary(model.primary)
+        model.features[0] = plain_layers.conv2d(model.features[0])
+        model.primary = plain_layers.Primary(model.primary, "spectral" in words)
     if plain or name == CONVOLUTIONS_ONLY:
         route: Router = baselines.tutorial
         if name != "tutorial":
             formulation = (name if plain else BASELINE).split("/")[1]
             route = functools.partial(baselines.route, baselines.FORMULATIONS[formulation])
-        model.class_capsules = _PlainCapsules(model.class_capsules, route)
-    if name.endswith("/channels-last"):
-        for convolution in (model.features[0], model.primary.conv):
-            convolution.to(memory_format=torch.channels_last)
-    torch.manual_seed(1)
-    return model, torch.rand(batch_size, *model.image_shape, device=device)
+        model.class_capsules = plain_layers.Capsules(model.class_capsules, route)
+        model.loss = plain_layers.loss
+    if "channels-last" in words or "spectral" in words:
+        model.features[0].to(memory_format=torch.channels_last)
+    if "channels-last" in words:
+        model.primary.conv.to(memory_format=torch.channels_last)
+    return model
 
 
-def _as_named(name: str, model: CapsNet) -> Any:
-    return compile_apart(model) if "compile" in name else model
+def _as_named(name: str, function: Any) -> Any:
+    return compile_apart(function) if "compile" in name else function
 
 
-def step(name: str, device: torch.device, batch_size: int = Recipe.batch_size) -> Call:
-    """One contender's training step, giving the loss."""
-    model, images = _model(name, device, batch_size)
-    labels = torch.randint(10, (batch_size,), device=device)
-    optimizer = make_optimizer(model, lr=1e-4)
-    learn = Step(model, optimizer, Precision(device), _as_named(name, model))
-    return functools.partial(learn, images, labels)
+def _settings(name: str) -> contextlib.AbstractContextManager[None]:
+    if name == ESTABLISHED:
+        return methods.forced()
+    # Its convolution is made of matrix products, so those get TF32: all of them, in its favour.
+    if "spectral" in name:
+        return precision_of(torch.backends.cuda.matmul, "tf32")
+    return contextlib.nullcontext()
+
+
+def step(
+    name: str, device: torch.device, batch_size: int = Recipe.batch_size, amp: bool = False
+) -> Call:
+    """One contender's training step, always on the same batch, giving the sum of its losses."""
+    model, recipe = _model(name, device), Recipe(batch_size=batch_size, amp=amp)
+    trainer = Trainer(model, sources.load("sample"), recipe, Ranks(device))
+    trainer.learn.objective = _as_named(name, objective_of(model))
+    if not name.endswith("/graph"):
+        trainer.full_step = None
+    batch = trainer.plan(1)[0]
+
+    def call() -> Tensor:
+        with _settings(name):
+            return trainer.step(0, *batch)
+
+    for _ in range(graph.CapturedStep.REHEARSALS + 1 if trainer.full_step else 1):
+        call()
+    if trainer.full_step and not trainer.full_step.is_recorded():
+        raise RuntimeError(f"{name} could not be captured")
+    return call
 
 
 def inference(name: str, device: torch.device, batch_size: int) -> Call:
     """One contender's forward pass without gradients, the decoder's included."""
-    model, images = _model(name, device, batch_size)
-    forward = _as_named(name, model.eval())
-    return torch.no_grad()(lambda: forward(images, None))
+    model = _model(name, device).eval()
+    torch.manual_seed(1)
+    forward, images = (
+        _as_named(name, model),
+        torch.rand(batch_size, *model.image_shape, device=device),
+    )
+    call = torch.no_grad()(lambda: forward(images, None))
+    call()
+    return call
 
 
-def _warm_and_race(calls: dict[str, Call], device: torch.device) -> dict[str, Figures]:
-    for call in calls.values():
-        call()
-    return race(calls, device)
-
-
-def measure(device: torch.device) -> dict[str, Figures]:
-    return _warm_and_race({name: step(name, device) for name in step_contenders(device)}, device)
+def measure(device: torch.device, amp: bool = False) -> dict[str, Figures]:
+    calls = {name: step(name, device, amp=amp) for name in STEP_CONTENDERS[device.type]}
+    return race(calls, device, group=lambda name: name)
 
 
 def measure_inference(device: torch.device, batch_size: int) -> dict[str, Figures]:
-    calls = {name: inference(name, device, batch_size) for name in INFERENCE_CONTENDERS}
-    return _warm_and_race(calls, device)
+    return race(
+        {name: inference(name, device, batch_size) for name in INFERENCE_CONTENDERS}, device
+    )

@@ -18,6 +18,8 @@ ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
 # Ends the name of an entry that was measured without `timing.keep_pages`.
 DEFAULT_ALLOCATOR = ", default allocator"
+# And of one that was measured under autocast.
+AMP = ", amp"
 
 
 def current_commit() -> str:

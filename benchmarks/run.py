@@ -18,17 +18,38 @@ from capsroute import machine
 from capsroute.bench import contenders, report, timing
 from capsroute.bench.contenders import PASSES, Contest
 from capsroute.bench.workloads import SHAPES, Workload
+from capsroute.training.precision import Precision
+from capsroute.training.ranks import Ranks
 
-from . import capsnet, large_layer, plans, ratios, results_file
+from . import capsnet, gpu_parts, large_layer, plans, ratios, results_file
 from .workloads import LARGEST_DIFFERENCE, SUITES, WORKLOADS, Variant
 
-OTHER_TARGETS = ("training", "inference", "large-layer", "plans")
+OTHER_TARGETS = ("training", "inference", "large-layer", "plans", "profile", "methods", "epoch")
+# For each precision: the end of its entries' names, and whether it is that of `--amp`.
+PRECISIONS = {"cpu": {"": False}, "cuda": {"": False, results_file.AMP: True}}
+
+
+def measure_training(
+    target: str, device: torch.device, amp: bool
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    if target == "training":
+        yield target, capsnet.measure(device, amp)
+    elif target == "profile":
+        for name in gpu_parts.PROFILED:
+            yield f"profile:{name}", gpu_parts.by_kernel(capsnet.step(name, device, amp=amp))
+    elif target == "methods":
+        half = Precision.mixed(Ranks(device)).dtype
+        yield target, gpu_parts.measure_methods(device, half if amp and half else torch.float32)
+    else:
+        yield target, gpu_parts.measure_epochs(device, amp)
 
 
 def measure(target: str, device: torch.device) -> Iterator[tuple[str, dict[str, Any]]]:
     """The entries of one target, by name."""
-    if target == "training":
-        yield target, capsnet.measure(device)
+    if target in ("training", "profile", "methods", "epoch"):
+        for ending, amp in PRECISIONS[device.type].items():
+            for name, figures in measure_training(target, device, amp):
+                yield name + ending, figures
     elif target == "inference":
         for batch_size in capsnet.INFERENCE_BATCHES:
             yield f"inference:{batch_size}", capsnet.measure_inference(device, batch_size)
@@ -52,7 +73,7 @@ def show(name: str, figures: dict[str, Any]) -> bool:
         words = []
         for contender, f in race.items():
             words.append(
-                f"{contender} {report.duration(f['median']) if isinstance(f, dict) else f}"
+                f"{contender} {report.duration(report.waited(f)) if isinstance(f, dict) else f}"
             )
             if isinstance(f, dict) and not f.get("difference", 0) <= LARGEST_DIFFERENCE:
                 words[-1] += " WRONG"
@@ -62,12 +83,12 @@ def show(name: str, figures: dict[str, Any]) -> bool:
     return agreed
 
 
-def _compile(target: str, contender: str, device: torch.device) -> None:
+def _compile(target: str, contender: str, amp: bool, device: torch.device) -> None:
     if target == "training":
-        capsnet.step(contender, device)()
+        capsnet.step(contender, device, amp=amp)
     elif target == "inference":
         for batch_size in capsnet.INFERENCE_BATCHES:
-            capsnet.inference(contender, device, batch_size)()
+            capsnet.inference(contender, device, batch_size)
     else:
         contest = Contest(WORKLOADS[target], device)
         for which in PASSES:
@@ -76,10 +97,21 @@ def _compile(target: str, contender: str, device: torch.device) -> None:
 
 def warm(targets: list[str], device: torch.device, jobs: int) -> None:
     """Fill torch.compile's disk cache from parallel processes. The kernels need not be built."""
-    names = {"training": capsnet.CONTENDERS, "inference": capsnet.INFERENCE_CONTENDERS}
+    names = {
+        "training": tuple(
+            {name.removesuffix("/graph") for name in capsnet.STEP_CONTENDERS[device.type]}
+        ),
+        "inference": capsnet.INFERENCE_CONTENDERS,
+    }
     for target, workload in WORKLOADS.items():
         names[target] = tuple(contenders.names(workload, torch.device("cpu")))
-    tasks = [(t, name) for t in targets for name in names.get(t, ()) if name.startswith("compile")]
+    tasks = [
+        (target, name, amp)
+        for target in targets
+        for name in names.get(target, ())
+        for amp in (PRECISIONS[device.type].values() if target == "training" else [False])
+        if name.startswith("compile")
+    ]
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         for future in [pool.submit(_compile, *task, device) for task in tasks]:
@@ -115,6 +147,7 @@ def main() -> int:
     targets = [t for name in arguments.targets for t in SUITES.get(name, [name])]
     if device.type == "cuda":
         forget_gpu_tuning()
+        torch.backends.cudnn.benchmark = True
     if arguments.warm:
         warm(targets, device, arguments.warm)
         return 0

@@ -6,9 +6,9 @@ from typing import Any
 from capsroute.bench.contenders import PASSES
 from capsroute.bench.report import duration, memory, waited
 
-from . import capsnet, large_layer, results_file
+from . import capsnet, gpu_parts, large_layer, results_file
 from .ratios import Race, finalists, speedup
-from .results_file import DEFAULT_ALLOCATOR
+from .results_file import AMP, DEFAULT_ALLOCATOR
 from .workloads import SUITES, VARIANTS
 
 PAGE = results_file.ROOT / "docs" / "performance.md"
@@ -21,6 +21,7 @@ HEADLINES = (
     ("The same, with backward", "mnist:plain", "backward"),
     ("`capsule_linear` on MNIST's shape, with backward", "mnist:layer", "backward"),
     ("A CapsNet training step, batch 128", "training", None),
+    ("The same, with `--amp`", f"training{AMP}", None),
 )
 
 Row = dict[str, str]
@@ -93,6 +94,9 @@ def option_rows(figures: Figures) -> list[Row]:
 def model_rows(figures: Figures) -> list[Row]:
     cases = [
         ("Training step", "training", "ours"),
+        ("… as one CUDA graph", "training", "ours/graph"),
+        ("… in a graph, with the established methods", "training", capsnet.ESTABLISHED),
+        ("… in a graph, with `--amp`", f"training{AMP}", "ours/graph"),
         ("… compiled", "training", "ours+compile"),
         ("… compiled, with only our routing layer", "training", capsnet.ROUTING_ONLY),
         ("… compiled, with only our convolutions", "training", capsnet.CONVOLUTIONS_ONLY),
@@ -104,7 +108,21 @@ def model_rows(figures: Figures) -> list[Row]:
             ours, plain = waited(figures[name][contender]), waited(finalists(figures[name])[1])
             times = {"capsroute": duration(ours), "Plain": duration(plain)}
             rows.append({"CapsNet": title, **times, "Speed-up": f"**{plain / ours:.2f}×**"})
+            direct = {rival: f for rival, f in figures[name].items() if "spectral" not in rival}
+            if direct != figures[name]:
+                rows[-1]["Over plain with `conv2d`"] = f"{waited(finalists(direct)[1]) / ours:.2f}×"
     return rows
+
+
+def in_both_precisions(
+    figures: Figures, entry: str, heading: str, most: int | None = None
+) -> list[Row]:
+    """The first `most` times of an entry and of its twin under autocast."""
+    rows: dict[str, Row] = {}
+    for column, ending in (("float32", ""), ("`--amp`", AMP)):
+        for name, found in list(figures.get(entry + ending, {}).items())[:most]:
+            rows.setdefault(name, {heading: f"`{name}`"})[column] = duration(waited(found))
+    return list(rows.values())
 
 
 def _large_layer(figures: Figures) -> list[str]:
@@ -130,6 +148,7 @@ def section(name: str, content: dict[str, Any]) -> list[str]:
     def workloads(title: str, names: list[str]) -> list[str]:
         return part(title, [workload_row(n, figures[n]) for n in names if n in figures], names)
 
+    profile = f"profile:{gpu_parts.PROFILED[0]}"
     models = ["training", *(f"inference:{size}" for size in capsnet.INFERENCE_BATCHES)]
     return [
         f"## {content['hardware']}",
@@ -138,6 +157,12 @@ def section(name: str, content: dict[str, Any]) -> list[str]:
         *workloads("The layer", list(SUITES["layers"])),
         *_large_layer(figures),
         *part("The model", model_rows(figures), models),
+        *part("Each method alone", in_both_precisions(figures, "methods", "Method"), ["methods"]),
+        *part(
+            "A step's longest kernels",
+            in_both_precisions(figures, profile, "Kernel", 12),
+            [profile],
+        ),
         *part(
             "Speed-up by option, dtype and layout", option_rows(figures), list(SUITES["options"])
         ),

@@ -1,6 +1,5 @@
 """Seeded routing cases, the tolerance they are held to, and a run of every kernel path."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -10,10 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .ops import methods
 from .ops.backend import BackendName, backend_of
-from .ops.linear import capsule_linear
+from .ops.linear import capsule_linear, fits_gpu_kernel
 from .ops.options import real_dtype
+from .ops.precision import full_precision
 from .ops.routing import dynamic_routing
+from .ops.squash import squash_on
 
 Tensors = dict[str, Tensor]
 
@@ -134,27 +136,6 @@ def run(tensors: Tensors, **keywords: Any) -> Tensors:
     return {name: y.detach() for name, y in results.items()}
 
 
-@contextlib.contextmanager
-def full_precision() -> Iterator[None]:
-    """Make float32 matrix products exact float32, where the user has allowed TF32 or bfloat16."""
-    libraries: Any = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
-    chosen = [library.fp32_precision for library in libraries]
-    # Torch has an older setting too, which can be read only while the newer ones do not exceed it.
-    for library in libraries:
-        library.fp32_precision = "ieee"
-    older = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(older)
-        for library, precision in zip(libraries, chosen, strict=True):
-            # Reading gives an inherited value too. Writing that back would end the inheriting.
-            library.fp32_precision = "none"
-            if library.fp32_precision != precision:
-                library.fp32_precision = precision
-
-
 def _row_lengths(x: Tensor) -> Tensor:
     """The L2 norm along the last axis: of each capsule, or of each input's couplings."""
     return torch.linalg.vector_norm(torch.atleast_1d(x), dim=-1).flatten()
@@ -254,13 +235,58 @@ CASES = (
 )
 
 
+class SquashCase(NamedTuple):
+    """A seeded call of `squash`, whose vectors have lengths from 1e-30 to 1e30, and 0."""
+
+    shape: tuple[int, ...]
+    dim: int
+    dtype: torch.dtype = torch.float32
+
+    def errors(self, device: torch.device | str = "cpu") -> dict[str, float]:
+        """The worst vector's error, as a share of a few roundings of its own length."""
+        generator = torch.Generator().manual_seed(0)
+        s, upstream = torch.randn(2, *self.shape, generator=generator, dtype=torch.float64)
+        largest = 3 if self.dtype == torch.float16 else 30
+        powers = torch.randint(
+            -largest, largest + 2, s.narrow(self.dim, 0, 1).shape, generator=generator
+        )
+        s = torch.where(powers > largest, 0, s * 10.0**powers)
+        s, upstream = s.to(self.dtype), upstream.to(self.dtype)
+
+        def both_ways(backend: BackendName, like: Tensor) -> tuple[Tensor, Tensor]:
+            v = squash_on(backend, leaf := s.to(like).detach().requires_grad_(), self.dim)
+            return v.detach(), torch.autograd.grad(v, leaf, upstream.to(like))[0]
+
+        ours, exact = both_ways("native", s.to(device)), both_ways("reference", s.double())
+        limits, shares = torch.finfo(self.dtype), {}
+        rounding = limits.eps if self.dtype.itemsize == 2 else 30 * limits.eps
+        for name, y, wanted in zip(("v", "grad_s"), ours, exact, strict=True):
+            error, length = (x.norm(dim=self.dim) for x in (y.to(wanted) - wanted, wanted))
+            allowed = rounding * length + limits.tiny * math.sqrt(self.shape[self.dim])
+            shares[name] = float((error / allowed).nan_to_num(math.inf).max())
+        return shares
+
+
+SQUASH_CASES = (
+    SquashCase((5, 67, 8), -1),
+    SquashCase((3, 4, 5, 37), 1, torch.bfloat16),
+    SquashCase((9, 131), 1, torch.float16),
+    SquashCase((21, 3, 2), 0, torch.float64),
+)
+
+
 class Outcome(NamedTuple):
     """One case on one kernel path: its worst tensor, and that tensor's share of its allowance."""
 
     path: str
-    case: Case
+    case: Case | SquashCase
     tensor: str
     share: float
+
+    @classmethod
+    def of(cls, path: str, case: Case | SquashCase, shares: dict[str, float]) -> "Outcome":
+        worst = max(shares, key=shares.__getitem__)
+        return cls(path, case, worst, shares[worst])
 
     @property
     def passed(self) -> bool:
@@ -268,7 +294,7 @@ class Outcome(NamedTuple):
 
 
 def check(device: torch.device | str = "cpu") -> Iterator[Outcome]:
-    """Run CASES on each kernel path that can take them. Raises RuntimeError with no kernel."""
+    """Run the cases on each kernel path that can take them. Raises RuntimeError with no kernel."""
     device = torch.empty(0, device=device).device
     backend = backend_of(device)
     if reason := backend.why_missing(device):
@@ -276,11 +302,16 @@ def check(device: torch.device | str = "cpu") -> Iterator[Outcome]:
     for case in CASES:
         for path, forced in backend.paths().items():
             try:
-                with forced():
+                with forced(), methods.forced():
                     shares = errors(case, device)
             except RuntimeError as error:
                 if "not eligible" in str(error):
                     continue
                 raise
-            worst = max(shares, key=shares.__getitem__)
-            yield Outcome(path, case, worst, shares[worst])
+            yield Outcome.of(path, case, shares)
+        if case.E and backend.is_gpu and fits_gpu_kernel(case.dtype, *case.shape[2:], case.E):
+            with methods.forced("kernel"):
+                shares = errors(case, device)
+            yield Outcome.of("layer kernel", case, shares)
+    for squash_case in SQUASH_CASES:
+        yield Outcome.of("squash", squash_case, squash_case.errors(device))

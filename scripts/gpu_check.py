@@ -38,7 +38,8 @@ def sanitizer(tool: str) -> list[str]:
     options = "--error-exitcode 1 --print-limit 20 --report-api-errors no"
     return [
         *shlex.split(f"compute-sanitizer --tool {tool} --kernel-name kns=capsroute {options}"),
-        *python("-m pytest -q -p no:cacheprovider tests/cuda/test_paths.py -m gpu -k small"),
+        *python("-m pytest -q -p no:cacheprovider tests/cuda tests/ops/test_squash.py -m gpu"),
+        *("-k", "test_small or bad_value or any_axis or test_margin_loss"),
     ]
 
 
@@ -55,12 +56,14 @@ def stages(out: ResultFile) -> dict[str, Commands]:
     return {
         "build": {"build": python("setup.py build_ext --inplace")},
         "check": {"check": python("-m capsroute check --device cuda")},
-        "tests": {"tests": python(f"-m pytest -q -m gpu -n {min(CORES, 4)}")},
+        "tests": {"tests": python(f"-m pytest -q -m gpu -n {min(CORES, 8)}")},
         "sanitizer": {tool: sanitizer(tool) for tool in ("memcheck", "racecheck", "synccheck")},
-        "warm": {"warm": warm("shapes training")},
+        "warm": {"warm": warm("training shapes mnist:layer")},
         "plans": {"plans": timed("plans")},
-        "benchmark": {"benchmark": timed("shapes")},
+        "benchmark": {"benchmark": timed("shapes mnist:layer")},
         "training": {"training": timed("training")},
+        "profile": {"profile": timed("profile")},
+        "methods": {"methods": timed("methods epoch")},
         "warm-options": {"warm-options": warm("options")},
         "options": {"options": timed("options")},
     }
@@ -70,13 +73,15 @@ def stages(out: ResultFile) -> dict[str, Commands]:
 GROUPS = (
     ("build", "warm"),
     ("check", "tests", "sanitizer"),
-    ("plans",),
-    ("benchmark",),
     ("training",),
+    ("profile",),
+    ("methods",),
+    ("benchmark",),
+    ("plans",),
     ("warm-options",),
     ("options",),
 )
-OPTIONAL = ("warm-options", "options")
+OPTIONAL = ("plans", "warm-options", "options")
 
 
 def execute(name: str, command: list[str], logs: Path, limit: float) -> dict[str, Any]:
@@ -113,7 +118,7 @@ def main() -> int:
         "stages",
         nargs="*",
         default=[name for name in names if name not in OPTIONAL],
-        help=f"any of {', '.join(names)}; by default all but {' and '.join(OPTIONAL)}",
+        help=f"any of {', '.join(names)}; by default all but {', '.join(OPTIONAL)}",
     )
     parser.add_argument("--out", type=Path, help="another result file to add to")
     parser.add_argument("--logs", type=Path, default=LOGS, help="the folder for full logs")

@@ -119,6 +119,13 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=["emulated", GPU])
+def gpu(request):
+    """The device of the CUDA module's operators: a real GPU, or the CPU under the emulator."""
+    with emulator.active(seed=2) if request.param == "emulated" else contextlib.nullcontext():
+        yield "cpu" if request.param == "emulated" else "cuda"
+
+
 @pytest.fixture
 def set_threads():
     before = torch.get_num_threads()

@@ -16,17 +16,21 @@ from capsroute.ops.backend import CPU, OPERATORS
 def test_every_path_passes(device):
     outcomes = list(check.check(device))
     assert [outcome for outcome in outcomes if not outcome.passed] == []
-    assert {outcome.case for outcome in outcomes} == set(check.CASES)
+    assert {outcome.case for outcome in outcomes} == {*check.CASES, *check.SQUASH_CASES}
     if device == "cpu":
-        assert {outcome.path for outcome in outcomes} == set(CPU.module.instruction_sets())
+        assert {outcome.path for outcome in outcomes} == {*CPU.module.instruction_sets(), "squash"}
 
 
 def test_the_cuda_paths_pass_when_emulated(monkeypatch):
     with emulator.active(limits=emulator.GPUS["sm_90"]):
-        monkeypatch.setattr(check, "CASES", check.CASES[2::9])
+        monkeypatch.setattr(check, "CASES", (*check.CASES[2::9], check.CASES[-1]))
         outcomes = list(check.check())
     assert [outcome for outcome in outcomes if not outcome.passed] == []
-    assert {outcome.path for outcome in outcomes} == set(emulator.EmulatedBackend().paths())
+    assert {outcome.path for outcome in outcomes} == {
+        *emulator.EmulatedBackend().paths(),
+        "layer kernel",
+        "squash",
+    }
 
 
 def test_a_wrong_gradient_fails_and_the_instruction_set_is_restored(monkeypatch):

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from ..ops.race import difference
 from . import timing
 from .report import kind
 from .timing import Call, Figures
@@ -78,14 +78,6 @@ class Contest:
         """One read of as many bytes as the votes hold: the least that routing could cost."""
         size = math.prod(self.workload.shape) * self.tensors["grad_v"].itemsize
         return torch.rand(max(size // 4, 1), device=self.device).sum
-
-
-def difference(results: Any, expected: Any) -> float:
-    """The largest relative L2 distance between two calls' results."""
-    if isinstance(results, Tensor):
-        results, expected = [results], [expected]
-    pairs = ((x.float(), y.float()) for x, y in zip(results, expected, strict=True))
-    return float(torch.stack([(x - y).norm() / y.norm().clamp_min(1e-30) for x, y in pairs]).max())
 
 
 def race(

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from ..ops.race import synchronize
+
 Call = Callable[[], Any]
 Figures = dict[str, float]
 
@@ -28,11 +30,6 @@ def keep_pages() -> bool:
     trim_threshold, mmap_max = -1, -4
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     return bool(mallopt and mallopt(mmap_max, 0) and mallopt(trim_threshold, -1))
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
 
 
 def wall_seconds(call: Call, device: torch.device) -> float:

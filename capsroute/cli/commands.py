@@ -13,7 +13,10 @@ from .. import machine
 from ..bench import contenders, report, timing
 from ..bench.workloads import Workload
 from ..errors import UserError
+from ..models import CapsNet
 from ..ops.backend import backend_of
+from ..training.loop import Recipe
+from . import races
 
 Findings = dict[str, Any]
 
@@ -87,4 +90,9 @@ def bench(arguments: Namespace, console: Console) -> Findings:
                 report.memory(figures["peak_bytes"]) if "peak_bytes" in figures else "",
             )
         console.print("", table)
+    if backend_of(device).is_gpu:
+        with console.status("Racing CapsNet's methods"), races.allowed(device):
+            CapsNet().to(device)(torch.rand(Recipe.batch_size, 1, 28, 28, device=device))
+        console.print("\nIn a CapsNet, forward with backward:")
+        result["methods"] = races.show(console)
     return result

@@ -16,6 +16,7 @@ from ..data import sources
 from ..errors import UserError
 from ..training import ranks, runs
 from ..training.loop import Metrics, Recipe, Trainer
+from . import races
 from .progress import bar
 
 
@@ -93,11 +94,14 @@ def _finish(
     console.print(f"Training on {what}, on {where}, into {folder}", soft_wrap=True)
     steps = trainer.recipe.epochs * trainer.steps_per_epoch
     done = itertools.count(len(metrics) * trainer.steps_per_epoch + 1)
-    with bar(console) as progress:
+    first = len(metrics) + 1
+    with bar(console) as progress, races.allowed(team.device):
         while len(metrics) < trainer.recipe.epochs:
             last = trainer.epoch(len(metrics) + 1, lambda: progress("Steps", next(done), steps))
             metrics.append(last)
             team.on_first(lambda: runs.record(folder, description, trainer.state(), metrics))
+            if len(metrics) == first:
+                races.show(console)
             console.print(_summary(last), soft_wrap=True)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..ops.backend import BackendName
 from ..ops.linear import capsule_linear
 from ..ops.options import SoftmaxOver
-from ..ops.squash import squash_capsules
+from ..ops.squash import squash_on
 from ..ops.tracing import fx_leaf
 from .convolution import Convolution
 
@@ -120,5 +120,5 @@ def _check_features(features: Tensor) -> Tensor:
 @fx_leaf
 def _as_capsules(maps: Tensor, types: int, dim: int, backend: BackendName) -> Tensor:
     B, _, H, W = maps.shape
-    capsules = maps.reshape(B, types, dim, H * W).transpose(2, 3).contiguous()
-    return squash_capsules(capsules, backend).flatten(1, 2)
+    capsules = maps.reshape(B, types, dim, H * W).transpose(2, 3)
+    return squash_on(backend, capsules, 3, contiguous=True).flatten(1, 2)

@@ -32,6 +32,5 @@ class Decoder(nn.Module):
 
 @fx_leaf
 def _shown(capsules: Tensor, labels: Tensor | None) -> Tensor:
-    lengths = class_lengths(capsules.detach())
-    shown = multi_hot(lengths.argmax(1) if labels is None else labels, lengths)
-    return (capsules * shown.to(capsules.dtype)[..., None]).flatten(1)
+    labels = class_lengths(capsules.detach()).argmax(1) if labels is None else labels
+    return (capsules * multi_hot(labels, capsules, capsules.dtype)[..., None]).flatten(1)

@@ -3,30 +3,40 @@
 import torch
 from torch import Tensor, nn
 
+from ..ops.margin import margin_loss
 from ..ops.options import real_dtype
 from ..ops.tracing import fx_leaf
+
+
+def _check_capsules(capsules: Tensor) -> None:
+    if capsules.dim() != 3:
+        raise ValueError(f"capsules must be [B, J, D], got {list(capsules.shape)}")
 
 
 @fx_leaf
 def class_lengths(capsules: Tensor) -> Tensor:
     """The lengths [B, J] of class capsules [B, J, D], in float32 or wider."""
-    if capsules.dim() != 3:
-        raise ValueError(f"capsules must be [B, J, D], got {list(capsules.shape)}")
+    _check_capsules(capsules)
     return torch.linalg.vector_norm(capsules, dim=-1, dtype=real_dtype(capsules.dtype))
 
 
-@fx_leaf
-def multi_hot(labels: Tensor, lengths: Tensor) -> Tensor:
-    """Class indices [B], or one- or multi-hot labels [B, J], as a tensor like `lengths`."""
-    B, J = lengths.shape
+def multi_hot(labels: Tensor, capsules: Tensor, dtype: torch.dtype) -> Tensor:
+    """Class indices [B], or one- or multi-hot labels [B, J], as [B, J] of `dtype`."""
+    _check_capsules(capsules)
+    B, J, _ = capsules.shape
     if labels.shape == (B,) and not labels.is_floating_point():
-        labels = torch.zeros_like(lengths).scatter(1, labels.long()[:, None], 1)
+        labels = capsules.new_zeros((B, J), dtype=dtype).scatter(1, labels.long()[:, None], 1)
     if labels.shape != (B, J):
         raise ValueError(
             f"labels must be integer class indices [B] = {[B]} or one- or multi-hot"
             f" [B, J] = {[B, J]}, got {labels.dtype} {list(labels.shape)}"
         )
-    return labels.to(lengths.dtype)
+    return labels.to(dtype)
+
+
+@fx_leaf
+def _present(labels: Tensor, capsules: Tensor) -> Tensor:
+    return multi_hot(labels, capsules, real_dtype(capsules.dtype))
 
 
 class MarginLoss(nn.Module):
@@ -42,8 +52,5 @@ class MarginLoss(nn.Module):
 
     def forward(self, capsules: Tensor, labels: Tensor) -> Tensor:
         """Take capsules [B, J, D], and class indices [B] or one- or multi-hot labels [B, J]."""
-        lengths = class_lengths(capsules)
-        present = multi_hot(labels, lengths)
-        too_short = (self.m_plus - lengths).relu().square()
-        too_long = (lengths - self.m_minus).relu().square()
-        return (present * too_short + self.lambda_ * (1 - present) * too_long).sum(1).mean()
+        present = _present(labels, capsules)
+        return margin_loss(capsules, present, self.m_plus, self.m_minus, self.lambda_)

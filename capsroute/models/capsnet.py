@@ -1,5 +1,6 @@
 """The CapsNet of Sabour, Frosst and Hinton (2017)."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -99,8 +100,9 @@ class CapsNet(Classifier):
     @staticmethod
     def loss(output: CapsNetOutput, images: Tensor, labels: Tensor) -> Tensor:
         """The margin loss, plus a little of the squared error summed over each image's pixels."""
-        squared_error = (output.reconstruction - images).square().flatten(1).sum(1).mean()
-        return _margin_loss(output.capsules, labels) + RECONSTRUCTION_WEIGHT * squared_error
+        squared_error = nn.functional.mse_loss(output.reconstruction, images)
+        weight = RECONSTRUCTION_WEIGHT * math.prod(images.shape[1:])
+        return _margin_loss(output.capsules, labels).add(squared_error, alpha=weight)
 
     def figures(
         self, examples: Tensor, names: list[str], image: Tensor

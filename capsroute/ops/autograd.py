@@ -6,22 +6,28 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor
 
-from .backend import BACKENDS, LIBRARY, define
+from .backend import BACKENDS, COMPOSITES, LIBRARY, define
 from .tracing import needs_plain_torch
 
 Tensors = Sequence[Tensor]
 
-_SCHEMA_TYPES = {int: "int", int | None: "SymInt?", bool: "bool", Tensor | None: "Tensor?"}
+_SCHEMA_TYPES = {
+    int: "int",
+    float: "float",
+    int | None: "SymInt?",
+    bool: "bool",
+    Tensor | None: "Tensor?",
+}
 _OPERATIONS: dict[str, "Operation"] = {}
 
 
 class Operation:
     """Defines the operators `capsroute::NAME` and `capsroute::NAME_backward`, and joins them.
 
-        NAME(*options, *operands, keep) -> (*results, kept)
-        NAME_backward(*options, *operands, kept, *results' gradients, *wanted) -> gradients
+        NAME(*options, *operands, keep) -> (*results, *kept)
+        NAME_backward(*options, *operands, *kept, *results' gradients, *wanted) -> gradients
 
-    `record` is the NamedTuple of the options, with its optional tensors last. `kept` is what
+    `record` is the NamedTuple of the options, with its optional tensors last. `kept` names what
     backward needs of forward, beside the arguments. There is a `wanted` flag and a gradient for
     each name in `differentiable`. A result that is not wanted may come back empty, and the
     gradient of a tensor that the batch shares may come back for each sample.
@@ -35,11 +41,13 @@ class Operation:
         record: Any,
         operands: tuple[str, ...],
         results: tuple[str, ...],
+        kept: tuple[str, ...],
         differentiable: tuple[str, ...],
         plain: Callable[..., Tensors],
     ) -> None:
         self.name, self.backward_name = name, f"{name}_backward"
         self.record, self.plain = record, plain
+        self.result_count, self.kept_count = len(results), len(kept)
         types = {field: _SCHEMA_TYPES[kind] for field, kind in get_type_hints(record).items()}
         self.option_count = len(types)
         self.scalar_count = sum(kind != "Tensor?" for kind in types.values())
@@ -47,24 +55,26 @@ class Operation:
         self.places = tuple(map(list(types).index, differentiable))
 
         arguments = ", ".join(f"{kind} {argument}" for argument, kind in types.items())
-        upstream = ", ".join(f"Tensor? grad_{result}" for result in results)
+        upstream = ", ".join(
+            [*(f"Tensor {x}" for x in kept), *(f"Tensor? grad_{y}" for y in results)]
+        )
         wanted = ", ".join(f"bool want_{argument}" for argument in differentiable)
         self.schemas = (
-            f"{name}({arguments}, bool keep) -> ({'Tensor, ' * len(results)}Tensor)",
-            f"{name}_backward({arguments}, Tensor kept, {upstream}, {wanted})"
+            f"{name}({arguments}, bool keep) -> ({', '.join(['Tensor'] * len(results + kept))})",
+            f"{name}_backward({arguments}, {upstream}, {wanted})"
             f" -> ({', '.join(['Tensor'] * len(differentiable))})",
         )
         for schema in self.schemas:
             define(schema)
         _OPERATIONS[name] = self
 
-    def flat(self, function: Callable[..., Tensors]) -> Callable[..., Tensors]:
+    def flat(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function(options, ...)`, made to take the options one by one, as operators do."""
         count = self.option_count
         return lambda *arguments: function(self.record(*arguments[:count]), *arguments[count:])
 
     def implement(
-        self, key: str, forward: Callable[..., Tensors], backward: Callable[..., Tensors]
+        self, key: str, forward: Callable[..., Any], backward: Callable[..., Any]
     ) -> None:
         """Register Python functions for a dispatch key, or with "fake" for tensors without data."""
         for name, function in ((self.name, forward), (self.backward_name, backward)):
@@ -72,6 +82,8 @@ class Operation:
                 torch.library.register_fake(f"capsroute::{name}", self.flat(function), lib=LIBRARY)
             else:
                 LIBRARY.impl(name, self.flat(function), key)
+            if key == "CUDA":
+                COMPOSITES[name] = self.flat(function)
 
     def fused(self, options: tuple[Any, ...], *operands: Tensor) -> Tensors:
         """The results from the operators, under autograd."""
@@ -80,7 +92,7 @@ class Operation:
             for place in self.places:
                 if arguments[place] is not None and arguments[place].requires_grad:
                     return _Fused.apply(self.name, *arguments)
-        return _run(self.name, arguments, False)[:-1]
+        return _run(self.name, arguments, False)[: self.result_count]
 
     def plain_gradients(
         self, arguments: Sequence[Any], upstream: Sequence[Tensor | None], wanted: Sequence[bool]
@@ -106,7 +118,8 @@ class Operation:
 
 def _run(name: str, arguments: Sequence[Any], *more: Any) -> Any:
     """Call an operator of the backend that the last operand is on."""
-    return BACKENDS[arguments[-1].device.type].operators[name](*arguments, *more)
+    found = BACKENDS[arguments[-1].device.type].operators[name](*arguments, *more)
+    return (found,) if isinstance(found, Tensor) else found
 
 
 class _Fused(torch.autograd.Function):
@@ -114,18 +127,19 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, name: str, *arguments: Any) -> tuple[Tensor, ...]:
-        *results, kept = _run(name, arguments, True)
-        count = _OPERATIONS[name].scalar_count
+        operation, found = _OPERATIONS[name], _run(name, arguments, True)
+        count = operation.scalar_count
         ctx.operation, ctx.scalars = name, arguments[:count]
-        ctx.save_for_backward(*arguments[count:], kept)
+        ctx.save_for_backward(*arguments[count:], *found[operation.result_count :])
         ctx.set_materialize_grads(False)
-        return tuple(results)
+        return tuple(found[: operation.result_count])
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> Any:
         operation = _OPERATIONS[ctx.operation]
-        *tensors, kept = ctx.saved_tensors
-        arguments = [*ctx.scalars, *tensors]
+        saved = [*ctx.scalars, *ctx.saved_tensors]
+        count = len(saved) - operation.kept_count
+        arguments, kept = saved[:count], saved[count:]
         # torch.compile gives a gradient even to a result that came back empty.
         upstream = [g if g is not None and g.numel() else None for g in given]
         grads: list[Tensor | None] = [None] * len(arguments)
@@ -136,7 +150,7 @@ class _Fused(torch.autograd.Function):
         if torch.is_grad_enabled() or needs_plain_torch():
             found: Any = operation.plain_gradients(arguments, upstream, wanted)
         else:
-            found = _run(operation.backward_name, arguments, kept, *upstream, *wanted)
+            found = _run(operation.backward_name, arguments, *kept, *upstream, *wanted)
         for place, grad in zip(operation.places, found, strict=True):
             if needed[place]:
                 grads[place] = grad.sum(0) if grad.dim() > arguments[place].dim() else grad

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .tracing import constant_under_compile, needs_plain_torch
 
@@ -20,6 +20,8 @@ Switch = Callable[[], contextlib.AbstractContextManager[None]]
 
 LIBRARY = torch.library.Library("capsroute", "DEF")
 OPERATORS: dict[str, Callable[..., Any]] = {}
+# The CUDA operators that are Python functions of other operators, and not compiled themselves.
+COMPOSITES: dict[str, Callable[..., Any]] = {}
 PACKAGE = Path(__file__).parents[1]
 
 
@@ -39,8 +41,10 @@ def check_same_device(first: Tensor, *others: Tensor | None) -> None:
 class Backend:
     """A kind of device that has no kernels, such as "mps"."""
 
-    # Whether the layer has kernels of its own, and not only batched products that feed routing's.
+    # Whether the layer always takes its own kernels, and not batched products that feed routing's.
     fuses_layer = False
+    # Whether it has the CUDA module's operators, some of which are methods that must win a race.
+    is_gpu = False
 
     def __init__(self, kind: str) -> None:
         self.operators = OPERATORS
@@ -117,6 +121,7 @@ class CpuBackend(CompiledBackend):
 
 class CudaBackend(CompiledBackend):
     OLDEST = (7, 5)
+    is_gpu = True
 
     def __init__(self, kind: str) -> None:
         super().__init__(kind)
@@ -189,6 +194,25 @@ def allows_kernels(name: BackendName) -> bool:
     if name not in ("auto", "native", "reference"):
         raise ValueError(f'backend must be "auto", "native" or "reference", got {name!r}')
     return name != "reference" and not needs_plain_torch()
+
+
+def suit_kernels(*tensors: Tensor | None) -> bool:
+    """Whether they are ordinary, dense and not empty, on one device that has kernels.
+
+    For the calls that have a plain form which is not slow, and so fall back without a warning.
+    """
+    given = [x for x in tensors if x is not None]
+    return (
+        all(
+            type(x) in (Tensor, nn.Parameter)
+            and x.layout == torch.strided
+            and not x.is_nested
+            and x.device == given[0].device
+            and x.numel() != 0
+            for x in given
+        )
+        and _widest_row(given[0].device) > 0
+    )
 
 
 def is_fused(name: BackendName, device: torch.device, shape: Sequence[int]) -> bool:

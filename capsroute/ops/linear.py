@@ -1,11 +1,11 @@
 """The capsule layer: routing of votes that are formed a few samples at a time, and never kept."""
 
-from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from . import microbatches, reference, routing, votes
+from . import methods, microbatches, reference, routing, votes
 from .autograd import Operation, Tensors
 from .backend import BACKENDS, BackendName, check_same_device, is_fused
 from .options import Options, SoftmaxOver, check_options, real_dtype
@@ -20,15 +20,21 @@ def _plain(options: Options, x: Tensor, weight: Tensor) -> Tensors:
     return reference.route(options, _all_votes(options, x, weight))
 
 
-# The operators take contiguous `x` and `weight`, and keep what routing keeps.
-LINEAR = Operation(
-    "linear",
-    Options,
-    operands=("x", "weight"),
-    results=("v", "c"),
-    differentiable=("x", "weight", "bias", "logits"),
-    plain=_plain,
-)
+def _operation(name: str) -> Operation:
+    """Its operators take contiguous `x` and `weight`, and keep what routing keeps."""
+    return Operation(
+        name,
+        Options,
+        operands=("x", "weight"),
+        results=("v", "c"),
+        kept=("sums",),
+        differentiable=("x", "weight", "bias", "logits"),
+        plain=_plain,
+    )
+
+
+# The layer's own kernels, and batched products that feed routing's.
+LINEAR, MICROBATCHES = _operation("linear"), _operation("linear_in_microbatches")
 
 
 def _fake_votes(x: Tensor, weight: Tensor) -> Tensor:
@@ -60,18 +66,41 @@ def _fake_backward(
 
 
 LINEAR.implement("fake", _fake_forward, _fake_backward)
-LINEAR.implement("CUDA", microbatches.forward, microbatches.backward)
+MICROBATCHES.implement("fake", _fake_forward, _fake_backward)
+MICROBATCHES.implement("CUDA", microbatches.forward, microbatches.backward)
 
 
-def _fused(options: Options, x: Tensor, weight: Tensor, shape: Sequence[int]) -> Tensors:
-    if not BACKENDS[x.device.type].fuses_layer:
-        if microbatches.fit_in_one(x, shape):
-            # Keeping so few votes for backward is faster than forming them again.
-            return routing.route_fused(options, _all_votes(options, x, weight))
-    elif x.dtype != (real := real_dtype(x.dtype)):
+def _by_kernel(options: Options, x: Tensor, weight: Tensor) -> Tensors:
+    if x.dtype != (real := real_dtype(x.dtype)):
         # The layer's kernels take no half types.
-        return [y.to(x.dtype) for y in _fused(options, x.to(real), weight.to(real), shape)]
+        found = _by_kernel(options, x.to(real), weight.to(real))
+        return [y.to(x.dtype) if y.numel() else y for y in found]
     return LINEAR.fused(options, x.contiguous(), weight.contiguous())
+
+
+def _by_products(options: Options, x: Tensor, weight: Tensor) -> Tensors:
+    if microbatches.fit_in_one(x, (*x.shape[:2], *weight.shape[1:3])):
+        # Keeping so few votes for backward is faster than forming them again.
+        return routing.route_fused(options, _all_votes(options, x, weight))
+    return MICROBATCHES.fused(options, x.contiguous(), weight.contiguous())
+
+
+def fits_gpu_kernel(dtype: torch.dtype, J: int, D: int, E: int) -> bool:
+    """As in csrc/cuda/layer/plan.h."""
+    return dtype != torch.float64 and J <= 32 and D <= 16 and E <= 16
+
+
+_ON_A_GPU = methods.Choice("the layer", Options, {"products": _by_products, "kernel": _by_kernel})
+
+
+def _fused(options: Options, x: Tensor, weight: Tensor) -> Tensors:
+    if BACKENDS[x.device.type].fuses_layer:
+        return _by_kernel(options, x, weight)
+    if not methods.are_open(x.device):
+        return _by_products(options, x, weight)
+    fits = fits_gpu_kernel(x.dtype, *weight.shape[1:])
+    method = _ON_A_GPU.pick(("kernel",) if fits else (), options, x, weight)
+    return _ON_A_GPU.methods[method](options, x, weight)
 
 
 @fx_leaf
@@ -111,7 +140,7 @@ def capsule_linear(
         return_couplings=return_couplings,
     )
     if is_fused(backend, x.device, shape) and x.shape[2] > 0:
-        v, c = _fused(options, x, weight, shape)
+        v, c = _fused(options, x, weight)
     else:
         v, c = _plain(options, x, weight)
     return (v, c) if return_couplings else v

@@ -1,4 +1,4 @@
-"""The layer's operators where it has no kernel: batched products feed the routing kernel.
+"""The layer's operators without its own kernels: batched products feed the routing kernel.
 
 They take a microbatch, a part of the batch, at a time, and backward forms its votes again. They
 are operators so that torch.compile neither unrolls the loop nor keeps forward's votes.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 SoftmaxOver = Literal["outputs", "inputs"]
 
-_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 class Options(NamedTuple):
@@ -41,7 +41,7 @@ def check_dense(name: str, x: Tensor) -> None:
 
 
 def check_dtype(name: str, x: Tensor) -> None:
-    if x.dtype not in _DTYPES:
+    if x.dtype not in DTYPES:
         raise TypeError(f"{name} must be float32, float64, bfloat16 or float16, got {x.dtype}")
 
 

@@ -25,6 +25,7 @@ ROUTE = Operation(
     Options,
     operands=("u_hat",),
     results=("v", "c"),
+    kept=("sums",),
     differentiable=("u_hat", "bias", "logits"),
     plain=reference.route,
 )

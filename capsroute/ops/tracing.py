@@ -41,6 +41,17 @@ def needs_plain_torch() -> bool:
     )
 
 
+def has_fixed_sizes(*arguments: Any) -> bool:
+    """Whether the sizes of the tensors among them are numbers, and not a tracer's symbols."""
+    sizes = [n for x in arguments if isinstance(x, torch.Tensor) for n in (*x.shape, *x.stride())]
+    if not torch.compiler.is_compiling():
+        return all(type(size) is int for size in sizes)
+    # Imported late, since it takes a second. Dynamo shows a symbol as an int.
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return all(has_static_value(x) for x in (*sizes, *arguments) if isinstance(x, int))
+
+
 def constant_under_compile(function: _Function) -> _Function:
     """Have torch.compile call `function` and keep its result: it cannot trace pybind11 or warn.
 

@@ -15,6 +15,7 @@ from ..data.augmentation import draw_shifts, shift
 from ..data.sources import Dataset, hold_out
 from ..errors import UserError
 from ..models import Classifier
+from . import graph
 from .evaluation import shared_accuracy
 from .precision import Precision
 from .ranks import Ranks
@@ -22,6 +23,7 @@ from .ranks import Ranks
 WARMUP_STEPS = 30
 
 Metrics = dict[str, float]
+Objective = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,12 @@ class Recipe:
     compile: bool = False
 
 
-def make_optimizer(model: nn.Module, lr: float = Recipe.lr) -> torch.optim.Optimizer:
-    return torch.optim.Adam(model.parameters(), lr, betas=(0.9, 0.95), fused=True)
+def make_optimizer(model: nn.Module, lr: float | Tensor = Recipe.lr) -> torch.optim.Optimizer:
+    """With its rate in a tensor on a GPU, it can be captured in a graph."""
+    capturable = isinstance(lr, Tensor) and lr.is_cuda
+    return torch.optim.Adam(
+        model.parameters(), lr, betas=(0.9, 0.95), fused=True, capturable=capturable
+    )
 
 
 def lr_factor(step: int, steps: int) -> float:
@@ -54,23 +60,24 @@ def lr_factor(step: int, steps: int) -> float:
     return min((step + 1) / (WARMUP_STEPS + 1), (steps - step) / decay)
 
 
-class Step:
-    """One step of a model on its own loss. `forward` is the model, maybe wrapped or compiled."""
+def objective_of(model: Classifier, forward: Callable[..., Any] | None = None) -> Objective:
+    """The model's own loss. `forward` is the model, maybe wrapped or compiled."""
+    call = model if forward is None else forward
+    return lambda images, labels: model.loss(call(images, labels), images, labels)
 
-    def __init__(
-        self,
-        model: Classifier,
-        optimizer: torch.optim.Optimizer,
-        precision: Precision,
-        forward: Callable[..., Any] | None = None,
-    ) -> None:
-        self.model, self.optimizer, self.precision = model, optimizer, precision
-        self.forward = model if forward is None else forward
+
+@dataclass
+class Step:
+    """One step of descent on a batch of images and labels."""
+
+    objective: Objective
+    optimizer: torch.optim.Optimizer
+    precision: Precision
 
     def __call__(self, images: Tensor, labels: Tensor, weight: float = 1.0) -> Tensor:
         """Descend on the loss times `weight`, and return that."""
         with self.precision.autocast():
-            loss = self.model.loss(self.forward(images, labels), images, labels)
+            loss = self.objective(images, labels)
         if weight != 1:
             loss = weight * loss
         self.precision.descend(loss, self.optimizer)
@@ -97,15 +104,22 @@ class Trainer:
         if recipe.validation:
             self.measured["validation"] = held
         self.steps_per_epoch = math.ceil(len(self.train.labels) / recipe.batch_size)
-        self.optimizer = make_optimizer(model, recipe.lr)
-        self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        # The collectives of several ranks have never been run inside a graph.
+        recorder = graph.recorder_for(ranks.device) if ranks.size == 1 else None
+        rate = torch.tensor(recipe.lr, device=ranks.device) if recorder else recipe.lr
+        self.optimizer = make_optimizer(model, rate)
         forward: Any = model
         if ranks.size > 1:
             forward = DistributedDataParallel(model, gradient_as_bucket_view=True)
         if recipe.compile:
             forward = torch.compile(forward, dynamic=False)
         self.precision = Precision.mixed(ranks) if recipe.amp else Precision(ranks.device)
-        self.learn = Step(model, self.optimizer, self.precision, forward)
+        self.learn = Step(objective_of(model, forward), self.optimizer, self.precision)
+        self.full_step = recorder and graph.CapturedStep(
+            lambda rows, moves: self.learn(*self.batch(rows, moves)),
+            self.optimizer.zero_grad,
+            recorder,
+        )
 
     def plan(self, epoch: int) -> list[tuple[Tensor, Tensor]]:
         """Each step's images and their shifts: the same on any device and any number of ranks."""
@@ -121,8 +135,13 @@ class Trainer:
     def step(self, number: int, rows: Tensor, moves: Tensor) -> Tensor:
         """Take this rank's share of a step, and give the sum of its images' losses."""
         factor = lr_factor(number, self.recipe.epochs * self.steps_per_epoch)
-        for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
-            group["lr"] = peak * factor
+        for group in self.optimizer.param_groups:
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(self.recipe.lr * factor)
+            else:
+                group["lr"] = self.recipe.lr * factor
+        if self.full_step and len(rows) == self.recipe.batch_size:
+            return len(rows) * self.full_step(rows, moves)
         mine = self.ranks.share(rows), self.ranks.share(moves)
         # Gradients are averaged over ranks, so each is weighted by its share. A rank with no
         # image must still take part: it borrows one, at weight 0.

@@ -1,7 +1,8 @@
 // capsroute._cpu: the operators for CPU tensors, and the choice of instruction set.
-#include "convolution.h"
+#include "cpu/convolution.h"
 #include "layer.h"
 #include "routing.h"
+#include "squash.h"
 
 namespace capsroute::cpu {
 namespace {
@@ -25,8 +26,8 @@ void choose(const std::string& name) {
 
 STABLE_TORCH_LIBRARY_IMPL(capsroute, CPU, library) {
   implement_routing<kDevice>(library);
-  implement<linear>(library, "linear");
-  implement<linear_backward>(library, "linear_backward");
+  implement_layer<kDevice, solve_layer>(library);
+  implement_squash<kDevice>(library);
   library.impl("multiply_batch", TORCH_BOX(&multiply_batch));
   library.impl("transform", TORCH_BOX(&transform));
 }

@@ -2,39 +2,45 @@
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 #include <torch/csrc/stable/accelerator.h>
 
+#include "cuda/device/errors.h"
+#include "cuda/operators.h"
+#include "cuda/plan.h"
 #include "cuda/routing/kernels.h"
 #include "cuda/routing/launch.h"
-#include "plan.h"
-#include "routing.h"
 
 namespace capsroute::cuda {
 namespace {
 
 using torch::stable::accelerator::DeviceGuard;
 
-void run(const Problem& problem, const Tensor& votes);
-constexpr Device kDevice{run, false, throw_cuda_out_of_memory};
-
-void run(const Problem& problem, const Tensor& votes) {
-  const int device = votes.get_device_index();
-  const DeviceGuard guard(device);
-  void* stream;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
-
-  Job job{problem, plan_for_device(problem, ForcedPlan::get()), nullptr};
-  // Torch's allocator reuses this only in stream order, so it may be freed before the kernel ends.
-  OptionalTensor workspace;
-  if (const int64_t bytes = job.plan.workspace_bytes()) {
-    workspace = kDevice.allocate(
-        [&] { return torch::stable::new_empty(votes, {bytes}, ScalarType::Byte); });
-    job.workspace = static_cast<char*>(workspace->data_ptr());
-  }
-  launch(job, static_cast<cudaStream_t>(stream));
+void run_routing(const Problem& problem, const Tensor& votes) {
+  on_device_of(votes, [&](const Stream& stream) {
+    Job job{problem, plan_for_device(problem, ForcedPlan::get()), nullptr};
+    OptionalTensor workspace;
+    if (const int64_t bytes = job.plan.workspace_bytes()) {
+      workspace = kDevice.empty(votes, {bytes}, ScalarType::Byte);
+      job.workspace = static_cast<char*>(workspace->data_ptr());
+    }
+    launch(job, static_cast<cudaStream_t>(stream.handle));
+  });
 }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(capsroute, CUDA, library) { implement_routing<kDevice>(library); }
+const Device kDevice{run_routing, run_squash, false, throw_cuda_out_of_memory, nullptr};
+
+void on_device_of(const Tensor& tensor, const std::function<void(const Stream&)>& use) {
+  STD_TORCH_CHECK(tensor.is_cuda(), "every tensor must be on the same device");
+  const int device = tensor.get_device_index();
+  const DeviceGuard guard(device);
+  Stream stream;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream.handle));
+  check(cudaDeviceGetAttribute(&stream.sms, cudaDevAttrMultiProcessorCount, device),
+        "reading the device's limits");
+  use(stream);
+}
+
+STABLE_TORCH_LIBRARY_IMPL(capsroute, CUDA, library) { implement_all(library); }
 
 PYBIND11_MODULE(_cuda, module) {
   module.attr("ARCHITECTURES") = architectures();
@@ -46,6 +52,7 @@ PYBIND11_MODULE(_cuda, module) {
     const DeviceGuard guard(device);
     return plan_for_device(problem, ForcedPlan::get());
   });
+  bind_layer(module);
 }
 
 }  // namespace capsroute::cuda

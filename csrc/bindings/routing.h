@@ -5,12 +5,44 @@
 
 namespace capsroute {
 
+inline Strided<3> rows_of(const Tensor& votes) {
+  STD_TORCH_CHECK(votes.size(3) == 1 || votes.stride(3) == 1,
+                  "the last axis of u_hat must have stride 1");
+  return Call::strided<3>(votes);
+}
+
+inline Call routing_call(const Device& device, Pass pass, const Options& options,
+                         const Tensor& votes) {
+  STD_TORCH_CHECK(votes.dim() == 4, "u_hat must be [B, I, J, D]");
+  STD_TORCH_CHECK(votes.numel() > 0, "u_hat must not be empty");
+  STD_TORCH_CHECK(!options.outputs || (votes.size(2) == 1 && *options.outputs >= 1),
+                  "outputs is for votes [B, I, 1, D]");
+  const int64_t J = options.outputs.value_or(votes.size(2));
+  Call call(device, pass, options, votes, {votes.size(0), votes.size(1), J, votes.size(3)});
+  call.problem.votes = rows_of(votes);
+  if (options.outputs) call.problem.votes.stride[2] = 0;
+  return call;
+}
+
 template <const Device& kDevice>
 Results route(const Options& options, Tensor votes, bool keep) {
-  Call call(kDevice, Pass::kForward, options, votes);
+  Call call = routing_call(kDevice, Pass::kForward, options, votes);
   Results results = call.forward(keep);
   kDevice.route(call.problem, votes);
   return results;
+}
+
+// A tensor for the votes' gradient, with `rows` of the J for each input.
+inline Tensor new_gradient(const Device& device, const Options& options, const Tensor& votes,
+                           int64_t rows) {
+  if (!options.outputs) {
+    // In the votes' own order of axes, so that undoing a permute upstream needs no copy.
+    const Tensor like = device.allocate([&] { return torch::stable::empty_like(votes); });
+    // Where another axis of the votes has stride 1 too, that order may not end with D.
+    if (votes.size(3) == 1 || like.stride(3) == 1) return like;
+  }
+  return device.empty(votes, {votes.size(0), votes.size(1), rows, votes.size(3)},
+                      votes.scalar_type());
 }
 
 // The kernels write the votes' gradient whether or not it is wanted.
@@ -18,18 +50,18 @@ template <const Device& kDevice>
 Results route_backward(const Options& options, Tensor votes, Tensor sums,
                        OptionalTensor grad_outputs, OptionalTensor grad_couplings,
                        bool /* want_votes */, bool want_bias, bool want_logits) {
-  Call call(kDevice, Pass::kBackward, options, votes);
+  Call call = routing_call(kDevice, Pass::kBackward, options, votes);
   const auto [grad_bias, grad_logits] =
       call.backward(sums, grad_outputs, grad_couplings, want_bias, want_logits);
   Problem& p = call.problem;
   const bool kernel_sums = options.outputs && kDevice.sums_over_outputs;
-  Tensor grad_votes = call.gradient(kernel_sums ? 1 : p.J);
-  p.grad_votes = call.rows(grad_votes);
+  Tensor grad_votes = new_gradient(kDevice, options, votes, kernel_sums ? 1 : p.J);
+  p.grad_votes = rows_of(grad_votes);
   if (kernel_sums) p.grad_votes.stride[2] = 0;
   kDevice.route(p, votes);
   if (options.outputs && !kernel_sums) {
     const int64_t outputs[] = {2};
-    Tensor total = call.gradient(1);
+    Tensor total = new_gradient(kDevice, options, votes, 1);
     grad_votes = torch::stable::sum_out(total, grad_votes, outputs, true);
   }
   return {grad_votes, grad_bias, grad_logits};

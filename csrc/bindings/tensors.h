@@ -5,13 +5,11 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
-#include <initializer_list>
 #include <optional>
 #include <stdexcept>
 #include <string>
 
-#include "common/problem.h"
-#include "cpu/pages.h"
+#include "common/squashing.h"
 #include "pybind.h"
 
 namespace capsroute {
@@ -19,7 +17,7 @@ namespace capsroute {
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
-using Shape = std::initializer_list<int64_t>;
+using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
 // Reaches Python as torch.OutOfMemoryError, whose C++ class is not in the stable ABI. Torch lets
 // this base class through to pybind11, which calls `set_error` with the GIL held.
@@ -38,8 +36,10 @@ struct CudaOutOfMemory : pybind11::builtin_exception {
 // What the operators need of a device.
 struct Device {
   void (*route)(const Problem& problem, const Tensor& votes);
+  void (*squash)(const Squashing& call, const Tensor& s);
   bool sums_over_outputs;  // whether `route` can add the votes' gradient up over J
   void (*throw_out_of_memory)(const std::string& wanted);
+  Tensor (*prepare)(Tensor fresh);  // optional: readies a new, dense tensor for its first writes
 
   // The new, dense tensor that make() gives. The stable ABI loses the type and the text of the
   // allocator's error, so they are restored here.
@@ -51,11 +51,47 @@ struct Device {
     } catch (const std::runtime_error& error) {
       throw_out_of_memory(std::string("a tensor: ") + error.what());
     }
-    if (tensor->is_cpu()) {
-      ask_for_huge_pages(tensor->data_ptr(), tensor->numel() * tensor->element_size());
-    }
-    return *std::move(tensor);
+    return prepare ? prepare(*std::move(tensor)) : *std::move(tensor);
+  }
+
+  // A contiguous tensor on the device of `like`.
+  Tensor empty(const Tensor& like, Sizes sizes, ScalarType type) const {
+    return allocate([&] { return torch::stable::empty(sizes, type, std::nullopt, like.device()); });
   }
 };
+
+inline Dtype dtype_of(const Tensor& tensor) {
+  const ScalarType type = tensor.scalar_type();
+  if (type == ScalarType::Float) return Dtype::kFloat32;
+  if (type == ScalarType::Double) return Dtype::kFloat64;
+  if (type == ScalarType::BFloat16) return Dtype::kBfloat16;
+  STD_TORCH_CHECK(type == ScalarType::Half,
+                  "a tensor must be float32, float64, bfloat16 or float16");
+  return Dtype::kFloat16;
+}
+
+inline void* address_of(const Tensor& tensor) {
+  void* const data = tensor.data_ptr();
+  STD_TORCH_CHECK(data != nullptr, "a tensor is empty, or has no storage");
+  return data;
+}
+
+// Anyone can call torch.ops.capsroute directly, so no tensor reaches a kernel unchecked.
+inline void check_tensor(const char* name, const Tensor& tensor, const Tensor& beside, Sizes sizes,
+                         ScalarType type) {
+  STD_TORCH_CHECK(tensor.device() == beside.device(), name, " must be on the device of the others");
+  STD_TORCH_CHECK(tensor.scalar_type() == type, name, " has the wrong dtype");
+  STD_TORCH_CHECK(tensor.sizes().equals(sizes), name, " has the wrong shape");
+}
+
+// The address of a contiguous tensor, checked as above; null where there is none.
+template <typename T>
+T* contiguous(const char* name, const OptionalTensor& tensor, const Tensor& beside, Sizes sizes,
+              ScalarType type) {
+  if (!tensor) return nullptr;
+  check_tensor(name, *tensor, beside, sizes, type);
+  STD_TORCH_CHECK(tensor->is_contiguous(), name, " must be contiguous");
+  return static_cast<T*>(address_of(*tensor));
+}
 
 }  // namespace capsroute

@@ -44,8 +44,33 @@ struct Squash {
   // An element of the gradient of s, from those of v's gradient g and of p = h <h, g>. The parts
   // across and along h stay apart, since for long s the second is the smaller by |s|^2.
   CAPSROUTE_INLINE Real gradient(Real g, Real p) const {
-    return factor * (g - p) + 2 * factor / (1 + length * length) * p;
+    return factor * (g - p) + slope(factor, length) * p;
+  }
+
+  // The derivative of |v| by |s|.
+  CAPSROUTE_INLINE static Real slope(Real factor, Real length) {
+    return 2 * factor / (1 + length * length);
   }
 };
+
+// Squash at a vector whose elements are s(k). `elements` has each(visit), which visits every k
+// that this thread holds; sum(term), over all k; and any(condition), over the threads that sum.
+template <typename Elements, typename S>
+CAPSROUTE_INLINE auto squash_at(const Elements& elements, S s) {
+  auto squares = elements.sum([&](int k) { return s(k) * s(k); });
+  const auto scale = squaring_scale(squares);
+  if (elements.any(scale != 1)) {
+    squares = elements.sum([&](int k) { return (scale * s(k)) * (scale * s(k)); });
+  }
+  return Squash<decltype(squares)>(squares, scale);
+}
+
+// Calls write(k, the gradient of s(k)), given the gradient g(k) of squash(s).
+template <typename Elements, typename S, typename G, typename Write>
+CAPSROUTE_INLINE void squash_gradient(const Elements& elements, S s, G g, Write write) {
+  const auto squash = squash_at(elements, s);
+  const auto along = elements.sum([&](int k) { return squash.direction(s(k)) * g(k); });
+  elements.each([&](int k) { write(k, squash.gradient(g(k), squash.direction(s(k)) * along)); });
+}
 
 }  // namespace capsroute

@@ -9,6 +9,7 @@ namespace capsroute {
 struct Kernels {
   Solve* solve;
   SolveLayer* solve_layer;
+  void (*squash)(const Squashing& call, const Threads& threads);
   void (*multiply_batch)(const Product& product, const Threads& threads);
   void (*transform)(const Transform& transform, const Threads& threads);
 };

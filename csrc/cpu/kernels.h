@@ -5,9 +5,11 @@
 #include "convolution/kernels.h"
 #include "layer/microbatches.h"
 #include "routing/batch.h"
+#include "squash.h"
 
 namespace capsroute::CAPSROUTE_SET {
 
-const Kernels kKernels{solve, solve_layer, convolution::multiply_batch, convolution::transform};
+const Kernels kKernels{solve, solve_layer, squash, convolution::multiply_batch,
+                       convolution::transform};
 
 }  // namespace capsroute::CAPSROUTE_SET

@@ -17,9 +17,11 @@
 #include <vector>
 
 #include "common/integers.h"
+#include "common/layer.h"
 #include "common/problem.h"
 #include "common/rule.h"
 #include "common/squash.h"
+#include "common/squashing.h"
 
 #define CAPSROUTE_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__

@@ -112,7 +112,7 @@ def test_peak_memory_counts_what_is_held_at_once():
     "name",
     [
         pytest.param(n, marks=[pytest.mark.slow] * ("compile" in n))
-        for n in capsnet.step_contenders(CPU)[1:]
+        for n in capsnet.STEP_CONTENDERS["cpu"][1:]
     ],
 )
 def test_training_contenders_take_the_same_steps(name):

@@ -88,7 +88,7 @@ Results route(Problem p, int64_t E, int seed, const Kernels& kernels, int thread
   std::vector<T> grad_x(x.size()), grad_weight(weight.size());
   const VotesBuffer buffer(B, I, J * D, sizeof(T), false, threads);
   std::vector<T> formed(E ? 2 * buffer.sample_stride : 0);
-  Layer layer{p, E, matrices == 1, 2, x.data(), weight.data(), maybe(grad_x), maybe(grad_weight)};
+  Layer layer{{p, E, matrices == 1, x.data(), weight.data(), maybe(grad_x), maybe(grad_weight)}, 2};
   layer.routing.votes = {formed.data(), {buffer.sample_stride, buffer.input_stride, D}};
 
   for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
@@ -99,6 +99,25 @@ Results route(Problem p, int64_t E, int seed, const Kernels& kernels, int thread
   }
   return {widened(v),           widened(c),      widened(grad_votes), widened(grad_bias),
           widened(grad_logits), widened(grad_x), widened(grad_weight)};
+}
+
+// Squash both ways on [B, I, D], stored with D last or first. One vector is zero.
+template <typename T>
+Results squash(const Problem& p, int seed, const Kernels& kernels, int threads) {
+  std::mt19937 random(seed);
+  const int64_t B = p.B * p.J, I = p.I, D = p.D;
+  auto s = random_array<T>(B * I * D, random), grad = random_array<T>(B * I * D, random);
+  std::vector<T> v(s.size()), grad_s(s.size());
+  const auto array = [&](std::vector<T>& numbers, int bit) -> Squashing::Array {
+    if (seed >> bit & 1) return {numbers.data(), {0, 0, I * D, D, 1}};
+    return {numbers.data(), {0, 0, I, 1, B * I}};
+  };
+  Squashing call{p.dtype, {1, 1, B, I}, D, array(s, 0), {}, array(v, 1)};
+  for (int64_t d = 0; d < D; ++d) s[d * call.s.stride[Squashing::kOuter]] = T{};
+  kernels.squash(call, Threads{threads, launch});
+  call.grad = array(grad, 1), call.result = array(grad_s, 0);
+  kernels.squash(call, Threads{threads, launch});
+  return {widened(v), widened(grad_s)};
 }
 
 // The convolutions' steps: a product of M × K by K × N, and a transform each way of M maps of N
@@ -182,6 +201,9 @@ int count_faults(Dtype dtype, double tolerance) {
       const int64_t E = sizeof(T) > 2 && round % 2 ? kInputSizes[seed / 2 % 7] : 0;
       faults += count_wrong_builds(seed, tolerance, [&](const Kernels& kernels, int threads) {
         return route<T>(p, E, seed, kernels, threads);
+      });
+      faults += count_wrong_builds(seed, tolerance, [&](const Kernels& kernels, int threads) {
+        return squash<T>(p, seed, kernels, threads);
       });
     }
   }

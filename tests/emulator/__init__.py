@@ -3,15 +3,14 @@
 import contextlib
 import functools
 import importlib.util
+import threading
 from typing import NamedTuple
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_map_only
 
-from capsroute.ops import microbatches
-from capsroute.ops.backend import BACKENDS, OPERATORS, CudaBackend
-from capsroute.ops.linear import LINEAR
-from capsroute.ops.routing import ROUTE
+from capsroute.ops.backend import BACKENDS, COMPOSITES, OPERATORS, CudaBackend
 
 from .build import build
 
@@ -38,9 +37,21 @@ GPUS = {
 # So small that cases which the emulator runs quickly need every kind of team.
 SMALL_GPU = Limits(8, 32 * KIB, 33 * KIB, clusters=True)
 
+_COMPILED = [
+    *(
+        name + ending
+        for name in ("route", "linear", "squash", "margin")
+        for ending in ("", "_backward")
+    ),
+    "transform_maps",
+    "flag_outliers",
+    "convolve_outliers",
+]
 _library = torch.library.Library("capsroute_emulated", "DEF")
-for _schema in ROUTE.schemas:
-    _library.define(_schema)
+_library.define("guard(Tensor x) -> Tensor")
+for _name in _COMPILED:
+    _library.define(str(OPERATORS[_name]._schema).removeprefix("capsroute::"))
+_one_at_a_time = threading.Lock()
 
 
 @functools.cache
@@ -52,17 +63,28 @@ def module():
     return loaded
 
 
+def _unguarded(y):
+    return torch.empty_strided(y.shape, y.stride(), dtype=y.dtype, device="cpu").copy_(y)
+
+
+def _on_guarded_memory(name, *arguments):
+    """An operator whose every array, given or made, ends at a page that faults."""
+    emulated = torch.ops.capsroute_emulated
+    with _one_at_a_time, torch.no_grad():
+        try:
+            moved = tree_map_only(torch.Tensor, emulated.guard, arguments)
+            return tree_map_only(torch.Tensor, _unguarded, getattr(emulated, name)(*moved))
+        finally:
+            module().release()
+
+
 class EmulatedBackend(CudaBackend):
     """The CUDA backend, for CPU tensors."""
 
     def __init__(self):
         self.module, self.missing, self.warned = module(), None, set()
-        self.operators = OPERATORS | {
-            "route": torch.ops.capsroute_emulated.route.default,
-            "route_backward": torch.ops.capsroute_emulated.route_backward.default,
-            "linear": LINEAR.flat(microbatches.forward),
-            "linear_backward": LINEAR.flat(microbatches.backward),
-        }
+        compiled = {name: functools.partial(_on_guarded_memory, name) for name in _COMPILED}
+        self.operators = COMPOSITES | compiled
 
     def why_missing(self, device):
         return None

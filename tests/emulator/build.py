@@ -40,25 +40,20 @@ def _compile(source, csrc):
     headers = [*csrc.glob("common/*.h"), *csrc.glob("cuda/*/*.h"), *HERE.glob("*.h")]
     if source.suffix == ".cu":
         arguments += [*KERNEL_FLAGS, "-include", HERE / "primitives.h", "-x", "c++"]
-        headers += csrc.glob("cuda/*/*.cuh")
+        headers += [*csrc.glob("cuda/device/*.cuh"), *source.parent.glob("*.cuh")]
     elif source.name == "module.cpp":
-        headers += [*csrc.glob("bindings/*.h"), csrc / "cpu/pages.h"]
+        headers += csrc.glob("bindings/**/*.h")
     return _make(".o", [*arguments, "-c", source], [source, *sorted(headers)])
 
 
-def build(float32_csrc=CSRC):
-    """The path of the emulator's module, whose float32 kernels may come from altered sources."""
+def build(altered=None, csrc=CSRC):
+    """The path of the emulator's module. One source, named as under cuda/, may be from `csrc`."""
     CACHE.mkdir(parents=True, exist_ok=True)
-    float32 = "kernels_float32.cu"
-    others = [
-        *HERE.glob("*.cpp"),
-        *CSRC.glob("cuda/routing/*.cu"),
-        CSRC / "cuda/routing/plan.cpp",
-        CSRC / "cuda/routing/layout.cpp",
-    ]
-    # First, so that the linker takes its copy of any template that the dtypes share.
-    units = [(float32_csrc / "cuda/routing" / float32, float32_csrc)]
-    units += [(source, CSRC) for source in sorted(others) if source.name != float32]
+    sources = [*HERE.glob("*.cpp"), *CSRC.glob("cuda/*/*.cu"), *CSRC.glob("cuda/*/*.cpp")]
+    left_out = {CSRC / "cuda" / name for name in ("routing/launch.cpp", altered) if name}
+    # First, so that the linker takes its copy of any template that other sources share.
+    units = [(csrc / "cuda" / altered, csrc)] if altered else []
+    units += [(source, CSRC) for source in sorted(sources) if source not in left_out]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(lambda unit: _compile(*unit), units))
     libraries = [f"-L{folder}" for folder in cpp_extension.library_paths()]

@@ -47,11 +47,11 @@ struct Block {
   std::vector<Warp> warps;
   int running;
 
-  Block(int index, const cuda::Plan& plan)
+  Block(int index, const cuda::Grid& grid)
       : index(index),
-        shared(plan.shared_bytes),
-        warps(plan.threads / kWarp),
-        running(plan.threads) {}
+        shared(grid.shared_bytes),
+        warps(grid.threads / kWarp),
+        running(grid.threads) {}
 };
 
 struct Copy {
@@ -75,23 +75,19 @@ class Machine {
  public:
   static inline thread_local Machine* current;
 
-  const cuda::Job& job;
+  const Launch& launch;
   std::deque<Block> blocks;
   Thread* thread = nullptr;
   Barrier team_barrier;
   bool team_has_met = false;
 
-  Machine(const void* kernel, const cuda::Job& job, int first_block, int count, unsigned seed)
-      : job(job),
-        kernel_(reinterpret_cast<void (*)(cuda::Job)>(kernel)),
-        seed_(seed),
-        random_(seed) {
-    const int size = job.plan.threads;
+  Machine(const Launch& launch, int first_block, int count, char* stacks)
+      : launch(launch), random_(seed), stacks_(stacks) {
+    const int size = launch.grid.threads;
     threads_.resize(count * size);
-    stacks_.reset(new char[threads_.size() * kStackBytes]);
     const std::vector<int> block_order = order(count);
     for (int b = 0; b < count; ++b) {
-      Block& block = blocks.emplace_back(first_block + b, job.plan);
+      Block& block = blocks.emplace_back(first_block + b, launch.grid);
       const std::vector<int> warp_order = order(size / kWarp), lane_order = order(kWarp);
       for (int t = 0; t < size; ++t) {
         Thread& thread = threads_[b * size + t];
@@ -149,8 +145,8 @@ class Machine {
   std::vector<int> order(int count) {
     std::vector<int> ranks(count);
     std::iota(ranks.begin(), ranks.end(), 0);
-    if (seed_ == 0) std::reverse(ranks.begin(), ranks.end());
-    if (seed_ > 1) std::shuffle(ranks.begin(), ranks.end(), random_);
+    if (seed == 0) std::reverse(ranks.begin(), ranks.end());
+    if (seed > 1) std::shuffle(ranks.begin(), ranks.end(), random_);
     return ranks;
   }
 
@@ -162,14 +158,14 @@ class Machine {
     ucontext_t context;
     getcontext(&context);
     context.uc_stack = {};
-    context.uc_stack.ss_sp = stacks_.get() + (thread - threads_.data()) * kStackBytes;
+    context.uc_stack.ss_sp = stacks_ + (thread - threads_.data()) * kStackBytes;
     context.uc_stack.ss_size = kStackBytes;
     makecontext(&context, [] { current->live(); }, 0);
     setcontext(&context);
   }
 
   void live() {
-    kernel_(job);
+    launch.kernel();
     for (const auto& group : thread->copies) require(group.empty(), "a copy outlives its thread");
     Block& block = *thread->block;
     if (--block.running == 0) {
@@ -179,11 +175,9 @@ class Machine {
     _longjmp(scheduler_, 1);
   }
 
-  void (*kernel_)(cuda::Job);
-  unsigned seed_;
   std::mt19937 random_;
   std::vector<Thread> threads_;
-  std::unique_ptr<char[]> stacks_;
+  char* stacks_;
   std::priority_queue<Thread*, std::vector<Thread*>, Lower> runnable_;
   jmp_buf scheduler_;
   std::string fault_;
@@ -195,7 +189,7 @@ Warp& own_warp() { return self().block->warps[self().index / kWarp]; }
 
 size_t shared_offset(const void* address, size_t bytes) {
   const size_t offset = static_cast<const char*>(address) - shared_memory();
-  const size_t size = machine().job.plan.shared_bytes;
+  const size_t size = machine().launch.grid.shared_bytes;
   machine().require(offset < size && offset + bytes <= size, "an address outside shared memory");
   return offset;
 }
@@ -222,12 +216,16 @@ bool Guarded::intact() const {
 
 void Guarded::revoke() { mprotect(map_, mapped_, PROT_NONE); }
 
-void run_kernel(const void* kernel, const cuda::Job& job, unsigned seed) {
-  const cuda::Plan& plan = job.plan;
-  const int total = plan.teams * plan.blocks;
-  const int together = plan.team == Team::kGrid ? total : plan.blocks;
+void run_kernel(const Launch& launch) {
+  const auto [total, threads, shared_bytes] = launch.grid;
+  if (total < 1 || threads < 1 || threads > 1024 || threads % kWarp) {
+    throw std::runtime_error("emulator: a launch that no GPU takes");
+  }
+  ++launches;
+  const int together = launch.team == Team::kGrid ? total : launch.team_blocks;
+  const std::unique_ptr<char[]> stacks(new char[together * threads * kStackBytes]);
   for (int first = 0; first < total; first += together) {
-    Machine(kernel, job, seed % 2 ? total - together - first : first, together, seed).run();
+    Machine(launch, seed % 2 ? total - together - first : first, together, stacks.get()).run();
   }
 }
 
@@ -237,12 +235,12 @@ char* shared_memory() { return self().block->shared.data(); }
 
 bool barrier(Scope scope, Site site, bool vote) {
   Machine& m = machine();
-  const cuda::Plan& plan = m.job.plan;
+  const int threads = m.launch.grid.threads;
   if (scope == Scope::kWarp) return m.wait(own_warp().barrier, kWarp, site, vote);
-  if (scope == Scope::kBlock) return m.wait(self().block->barrier, plan.threads, site, vote);
-  m.require(plan.team == (scope == Scope::kCluster ? Team::kCluster : Team::kGrid),
+  if (scope == Scope::kBlock) return m.wait(self().block->barrier, threads, site, vote);
+  m.require(m.launch.team == (scope == Scope::kCluster ? Team::kCluster : Team::kGrid),
             "a barrier that the launch does not allow");
-  m.wait(m.team_barrier, m.blocks.size() * plan.threads, site, vote);
+  m.wait(m.team_barrier, m.blocks.size() * threads, site, vote);
   m.team_has_met = true;
   return false;
 }
@@ -256,7 +254,7 @@ uint64_t exchange(uint64_t value, int lane, Site site) {
 
 const void* in_peer(const void* address, int rank) {
   Machine& m = machine();
-  m.require(m.job.plan.team == Team::kCluster && size_t(rank) < m.blocks.size(), "no such peer");
+  m.require(m.launch.team == Team::kCluster && size_t(rank) < m.blocks.size(), "no such peer");
   m.require(m.team_has_met, "a peer is read before it is known to have started");
   m.require(m.blocks[rank].running > 0, "a peer is read after it has ended");
   return m.blocks[rank].shared.data() + shared_offset(address, 1);

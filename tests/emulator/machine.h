@@ -3,7 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 
+#include "cuda/device/grid.h"
 #include "cuda/routing/plan.h"
 
 namespace capsroute::emulator {
@@ -26,8 +28,19 @@ class Guarded {
   char *map_, *data_;
 };
 
-// Runs every block of a job, in an order drawn from `seed`. Throws std::runtime_error on a fault.
-void run_kernel(const void* kernel, const cuda::Job& job, unsigned seed);
+struct Launch {
+  std::function<void()> kernel;
+  cuda::Grid grid;
+  cuda::Team team = cuda::Team::kBlock;
+  int team_blocks = 1;
+};
+
+// Decides the order in which blocks, warps and lanes run.
+inline unsigned seed;
+inline int64_t launches;
+
+// Runs every block. Throws std::runtime_error on a fault.
+void run_kernel(const Launch& launch);
 
 // For the running thread.
 enum class Scope { kWarp, kBlock, kCluster, kGrid };

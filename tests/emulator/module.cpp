@@ -1,9 +1,9 @@
-// The emulated CUDA kernels as torch.ops.capsroute_emulated, on CPU tensors.
+// The emulated CUDA kernels as torch.ops.capsroute_emulated, on CPU tensors. One call at a time.
 #include <cstring>
 #include <deque>
 
-#include "bindings/plan.h"
-#include "bindings/routing.h"
+#include "bindings/cuda/operators.h"
+#include "bindings/cuda/plan.h"
 #include "cuda/routing/kernels.h"
 #include "machine.h"
 
@@ -11,76 +11,68 @@ namespace capsroute::emulator {
 namespace {
 
 cuda::Limits limits;
-unsigned seed;
 cuda::Plan last_plans[2];
-std::mutex mutex;
 
-// The problem's arrays, moved to guarded memory. Results start as NaN there.
-class DeviceMemory {
- public:
-  void place(void*& data, size_t bytes, bool result) {
-    if (!data) return;
-    Guarded& copy = copies_.emplace_back(bytes, uintptr_t(data) % 16);
-    if (!result) std::memcpy(copy.data(), data, bytes);
-    homes_.push_back({result ? data : nullptr, bytes});
-    data = copy.data();
+// A tensor's stand-in in guarded memory, which lasts until `release`.
+struct Moved {
+  Guarded memory;
+  size_t bytes;
+  void* home;  // null for a tensor that the operator made
+
+  Moved(void* data, size_t bytes, bool given)
+      : memory(bytes, uintptr_t(data) % 16), bytes(bytes), home(given ? data : nullptr) {
+    if (given) std::memcpy(memory.data(), data, bytes);
   }
-
-  template <int kRank>
-  void place(Strided<kRank>& array, Shape shape, int element, bool result = false) {
-    int64_t last = 0;
-    for (int axis = 0; axis < int(shape.size()); ++axis) {
-      last += (shape.begin()[axis] - 1) * (axis < kRank ? array.stride[axis] : 1);
-    }
-    place(array.data, (last + 1) * element, result);
-  }
-
-  void return_results() const {
-    for (size_t n = 0; n < copies_.size(); ++n) {
-      STD_TORCH_CHECK(copies_[n].intact(), "emulator: a write outside an array");
-      if (homes_[n].first) std::memcpy(homes_[n].first, copies_[n].data(), homes_[n].second);
-    }
-  }
-
- private:
-  std::deque<Guarded> copies_;
-  std::vector<std::pair<void*, size_t>> homes_;
 };
+std::deque<Moved> moved;
 
-void run(const Problem& problem, const Tensor&) {
-  const std::lock_guard<std::mutex> lock(mutex);
-  cuda::Job job{problem, make_plan(problem, limits, cuda::ForcedPlan::get()), nullptr};
-  last_plans[problem.pass == Pass::kBackward] = job.plan;
-  STD_TORCH_CHECK(job.plan.shared_bytes <= limits.shared_per_block, "too much shared memory");
-
-  Problem& p = job.problem;
-  const int stored = size_of(p.dtype), real = std::max(4, stored);
-  DeviceMemory memory;
-  memory.place(p.votes, {p.B, p.I, p.J, p.D}, stored);
-  memory.place(p.logits, {p.B, p.I, p.J}, real);
-  memory.place(p.mask, {p.B, p.I}, 1);
-  memory.place(p.bias, {p.J, p.D}, real);
-  memory.place(p.grad_outputs, {p.B, p.J, p.D}, stored);
-  memory.place(p.grad_couplings, {p.B, p.I, p.J}, stored);
-  memory.place(p.sums, p.B * p.r * p.J * p.D * real, p.pass == Pass::kForward);
-  memory.place(p.outputs, p.B * p.J * p.D * stored, true);
-  memory.place(p.couplings, p.B * p.I * p.J * stored, true);
-  memory.place(p.grad_votes, {p.B, p.I, p.J, p.D}, stored, true);
-  memory.place(p.grad_bias, p.B * p.J * p.D * real, true);
-  memory.place(p.grad_logits, p.B * p.I * p.J * real, true);
-  const Guarded workspace(job.plan.workspace_bytes());
-  job.workspace = workspace.data();
-
-  run_kernel(cuda::kernel_for(p.dtype, p.pass, job.plan.form), job, seed);
-  STD_TORCH_CHECK(workspace.intact(), "emulator: a write outside the workspace");
-  memory.return_results();
+Tensor stand_in(const Tensor& tensor, bool given) {
+  if (tensor.numel() == 0 || !tensor.data_ptr()) return tensor;
+  int64_t last = 0;
+  for (int axis = 0; axis < tensor.dim(); ++axis)
+    last += (tensor.size(axis) - 1) * tensor.stride(axis);
+  const size_t bytes = (last + 1) * tensor.element_size();
+  char* const data = moved.emplace_back(tensor.data_ptr(), bytes, given).memory.data();
+  return torch::stable::from_blob(data, tensor.sizes(), tensor.strides(), tensor.device(),
+                                  tensor.scalar_type());
 }
 
-constexpr Device kDevice{run, false, throw_cuda_out_of_memory};
+Tensor guard(Tensor argument) { return stand_in(argument, true); }
+
+// Results and workspaces start as NaN.
+Tensor poisoned(Tensor fresh) { return stand_in(fresh, false); }
+
+// Copies back the arguments that a kernel has changed.
+void release() {
+  for (const Moved& array : std::exchange(moved, {})) {
+    STD_TORCH_CHECK(array.memory.intact(), "emulator: a write outside an array");
+    if (array.home && std::memcmp(array.home, array.memory.data(), array.bytes)) {
+      std::memcpy(array.home, array.memory.data(), array.bytes);
+    }
+  }
+}
+
+void run_routing(const Problem& problem, const Tensor&) {
+  cuda::Job job{problem, make_plan(problem, limits, cuda::ForcedPlan::get()), nullptr};
+  const cuda::Plan& plan = last_plans[problem.pass == Pass::kBackward] = job.plan;
+  STD_TORCH_CHECK(plan.shared_bytes <= limits.shared_per_block, "too much shared memory");
+  const Guarded workspace(plan.workspace_bytes());
+  job.workspace = workspace.data();
+  const auto kernel = reinterpret_cast<void (*)(cuda::Job)>(
+      cuda::kernel_for(problem.dtype, problem.pass, plan.form));
+  run_kernel({[&] { kernel(job); },
+              {plan.teams * plan.blocks, plan.threads, plan.shared_bytes},
+              plan.team,
+              plan.blocks});
+  STD_TORCH_CHECK(workspace.intact(), "emulator: a write outside the workspace");
+}
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(capsroute_emulated, CPU, library) { implement_routing<kDevice>(library); }
+STABLE_TORCH_LIBRARY_IMPL(capsroute_emulated, CPU, library) {
+  cuda::implement_all(library);
+  library.impl("guard", TORCH_BOX(&guard));
+}
 
 PYBIND11_MODULE(_emulator, module) {
   module.def("configure", [](unsigned new_seed, int sms, int per_block, int per_sm, int reserved,
@@ -88,12 +80,26 @@ PYBIND11_MODULE(_emulator, module) {
     seed = new_seed;
     limits = {sms, per_block, per_sm, reserved, clusters, cooperative};
   });
+  module.def("release", release);
+  module.def("launches", [] { return launches; });
   module.def(
       "last_plan", [](bool backward) { return cuda::describe(last_plans[backward]); },
       pybind11::arg("backward"));
   cuda::bind_plan(module, [](const Problem& problem, int) {
     return make_plan(problem, limits, cuda::ForcedPlan::get());
   });
+  cuda::bind_layer(module);
 }
 
 }  // namespace capsroute::emulator
+
+namespace capsroute::cuda {
+
+const Device kDevice{emulator::run_routing, run_squash, false, throw_cuda_out_of_memory,
+                     emulator::poisoned};
+
+void on_device_of(const Tensor&, const std::function<void(const Stream&)>& use) {
+  use({nullptr, emulator::limits.sms});
+}
+
+}  // namespace capsroute::cuda

@@ -10,6 +10,7 @@
 #include "machine.h"
 
 #define CAPSROUTE_KERNEL(threads)
+#define CAPSROUTE_KERNEL_FOR(threads, blocks)
 #define CAPSROUTE_ARGUMENT
 #define CAPSROUTE_DEVICE inline
 #define CAPSROUTE_UNROLL
@@ -28,6 +29,13 @@ using emulator::Scope;
 using emulator::shared_memory;
 using emulator::Site;
 using emulator::thread_index;
+
+template <typename Argument>
+void launch_kernel(void (*kernel)(Argument), const Grid& grid, Argument argument, const Stream&) {
+  if (grid.shared_bytes > kSharedBytes)
+    throw std::runtime_error("emulator: too much shared memory");
+  emulator::run_kernel({[&] { kernel(argument); }, grid});
+}
 
 template <typename T>
 T shuffle(T value, int lane, Site site = {}) {
@@ -82,6 +90,8 @@ inline void prefetch_to_l2(const void* source, unsigned bytes) {
   const volatile char* const range = static_cast<const char*>(source);
   (void)range[0], (void)range[bytes - 1];
 }
+
+inline int afresh(int x) { return x; }
 
 inline float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? 0 : x; }
 inline float fast_exp(float x) { return std::exp2(x * 1.442695041f); }

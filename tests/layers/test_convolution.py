@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 
 from capsroute import CapsNet
-from capsroute.layers.convolution import Convolution, kernels, outliers, patches, spectral
+from capsroute.layers.convolution import Convolution, fourier, kernels, outliers, patches, spectral
 from capsroute.ops.backend import CPU
 
 pytestmark = pytest.mark.skipif(
@@ -274,7 +274,7 @@ def test_torch_compile_keeps_the_faster_way(free, case, backend):
 
 @both_methods
 def test_inference_mode_leaves_training_possible(free, case):
-    spectral._tables.cache_clear()
+    fourier.tables.cache_clear()
     layer, x = make(case)
     with torch.inference_mode():
         y = layer(x)
@@ -342,6 +342,6 @@ def test_the_steps_refuse_shapes_that_do_not_fit():
         kernels.product(a, b, torch.empty(2, 2, 16))
     with pytest.raises(RuntimeError, match="whole vectors"):
         kernels.product(a, b[..., :8], torch.empty(2, 3, 8))
-    tables = spectral._tables("image", 4, 4, 4, 4)
+    tables = fourier.tables(fourier.THREE_PRODUCTS, "image", (4, 4), (4, 4), torch.device("cpu"))
     with pytest.raises(RuntimeError, match="tables do not match"):
         kernels.transform(torch.ones(1, 16, 3, 4), torch.empty(22, 1, 16), *tables, False)

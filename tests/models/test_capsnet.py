@@ -54,7 +54,7 @@ def test_the_reference_backend_turns_off_every_kernel(backend):
         model(images).lengths.sum().backward()
         with torch.no_grad():
             model(images[:1])
-    ours = {f"capsroute::{name}" for name in ("convolve", "route", "linear")}
+    ours = {f"capsroute::{name}" for name in ("convolve", "squash", "linear")}
     assert set(counts) >= ours if backend == "auto" else not counts
 
 

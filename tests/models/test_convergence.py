@@ -7,7 +7,7 @@ from harness import operators_run
 from torch import nn
 
 from capsroute import CapsNet, CapsuleLinear, MarginLoss, PrimaryCaps
-from capsroute.training.loop import Step, make_optimizer
+from capsroute.training.loop import Step, make_optimizer, objective_of
 from capsroute.training.precision import Precision
 
 
@@ -25,7 +25,7 @@ def losses(backend, device, dtype, channels):
     if dtype == torch.float64:
         model, images = model.double(), images.double()
     precision = Precision(images.device, dtype if dtype.itemsize == 2 else None)
-    learn = Step(model, make_optimizer(model, lr=1e-3), precision)
+    learn = Step(objective_of(model), make_optimizer(model, lr=1e-3), precision)
     batches = torch.arange(64).split(16) * 3
     with operators_run() as counts:
         return torch.stack([learn(images[rows], labels[rows]) for rows in batches]), counts

@@ -1,7 +1,9 @@
 """`capsule_linear`, on the CPU's kernels and on the batched products that feed a routing kernel."""
 
 import contextlib
+import itertools
 import math
+import re
 from dataclasses import replace
 
 import emulator
@@ -15,16 +17,15 @@ from torch.utils.checkpoint import checkpoint
 
 from capsroute import capsule_linear, check, dynamic_routing
 from capsroute.check import OPTIONS, Case
-from capsroute.ops import microbatches, votes
-from capsroute.ops.backend import BACKENDS, OPERATORS
-from capsroute.ops.linear import LINEAR
+from capsroute.ops import methods, microbatches, votes
+from capsroute.ops.backend import BACKENDS, COMPOSITES, OPERATORS
 from capsroute.ops.options import Options
 
 B, I, J, D = SHAPE = (5, 11, 4, 6)
 E = 3
 SMALL = Case(SHAPE, E=E, options=OPTIONS)
 DOUBLE = Case((2, 3, 2, 3), E=2, dtype=torch.float64, options=("bias", "logits", "couplings"))
-ONCE_EACH_WAY = {"capsroute::linear": 1, "capsroute::linear_backward": 1}
+ONCE_EACH_WAY = {"linear": 1, "linear_backward": 1}
 both_weights = pytest.mark.parametrize("layout", ["contiguous", "shared"], ids=["own", "shared"])
 both_halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
@@ -35,7 +36,9 @@ both_halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], 
         "whole",
         "microbatches",
         "emulated microbatches",
+        "emulated kernel",
         GPU,
+        pytest.param("cuda kernel", marks=pytest.mark.gpu),
         pytest.param("cuda microbatches", marks=pytest.mark.gpu),
     ]
 )
@@ -46,17 +49,15 @@ def path(request, monkeypatch):
         monkeypatch.setattr(microbatches, "MOST_BYTES", 2 * I * J * D * 4)
     if name in ("whole", "microbatches"):
         without_layer_kernel(monkeypatch)
-    switches = {**INSTRUCTION_SETS, "emulated microbatches": emulator.active}
-    with switches.get(name, contextlib.nullcontext)():
+    switch = emulator.active if "emulated" in name else INSTRUCTION_SETS.get(name)
+    with (switch or contextlib.nullcontext)(), methods.forced(name.split()[-1]):
         yield "cuda" if name.startswith("cuda") else "cpu"
 
 
 def without_layer_kernel(monkeypatch):
     backend = BACKENDS["cpu"]
-    products = {"linear": microbatches.forward, "linear_backward": microbatches.backward}
-    products = {name: LINEAR.flat(function) for name, function in products.items()}
     monkeypatch.setattr(backend, "fuses_layer", False)
-    monkeypatch.setattr(backend, "operators", backend.operators | products)
+    monkeypatch.setattr(backend, "operators", backend.operators | COMPOSITES)
 
 
 @pytest.fixture(params=["cpu", GPU])
@@ -101,7 +102,8 @@ def assert_is_the_layer(function, case, device="cpu"):
     with operators_run() as counts:
         results = both_ways(function)
     assert_close(results, both_ways(Layer(case, "reference")))
-    return {name: count for name, count in counts.items() if "linear" in name}
+    short = {re.sub("capsroute::|_in_microbatches", "", name): n for name, n in counts.items()}
+    return {name: count for name, count in short.items() if "linear" in name}
 
 
 @both_weights
@@ -321,11 +323,10 @@ def operator_arguments(device="cpu"):
     ],
     ids=["short", "narrow", "rank", "empty", "dtype", "device"],
 )
-@pytest.mark.parametrize("kernel", [True, False], ids=["kernel", "microbatches"])
-def test_the_operators_refuse_a_bad_tensor(monkeypatch, kernel, spoil):
-    if not kernel:
-        without_layer_kernel(monkeypatch)
-    for operator, good in zip(("linear", "linear_backward"), operator_arguments(), strict=True):
+@pytest.mark.parametrize("forward", ["linear", "linear_in_microbatches"])
+def test_the_operators_refuse_a_bad_tensor(monkeypatch, forward, spoil):
+    without_layer_kernel(monkeypatch)
+    for operator, good in zip((forward, f"{forward}_backward"), operator_arguments(), strict=True):
         for name in (name for name, x in good.items() if isinstance(x, torch.Tensor)):
             with pytest.raises((RuntimeError, TypeError, ValueError)):
                 BACKENDS["cpu"].operators[operator](*(good | {name: spoil(good[name])}).values())
@@ -345,9 +346,10 @@ def test_the_kernels_refuse_what_they_would_misread():
 
 
 def test_opcheck(operators):
-    pairs = zip(("linear", "linear_backward"), operator_arguments(operators), strict=True)
-    for name, given in pairs:
-        operator = OPERATORS[name]
+    forwards = ["linear", "linear_in_microbatches"] if operators == "cuda" else ["linear"]
+    passes = zip(("", "_backward"), operator_arguments(operators), strict=True)
+    for forward, (ending, given) in itertools.product(forwards, passes):
+        operator = OPERATORS[forward + ending]
         assert set(torch.library.opcheck(operator, tuple(given.values())).values()) == {"SUCCESS"}
 
 
@@ -391,7 +393,7 @@ def test_activation_checkpointing(operators):
         return checkpoint(Layer(SMALL), *given, use_reentrant=False)
 
     counts = assert_is_the_layer(checkpointed, SMALL, operators)
-    assert counts == {**ONCE_EACH_WAY, "capsroute::linear": 2}
+    assert counts == {**ONCE_EACH_WAY, "linear": 2}
 
 
 @pytest.mark.parametrize("strict", [False, True])

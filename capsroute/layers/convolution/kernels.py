@@ -6,7 +6,7 @@ from torch import Tensor
 from ...ops.backend import CPU, define
 
 # As in csrc/cpu/convolution/steps.h.
-ROW_MULTIPLE, LONGEST_SIDE = 16, 16
+ROW_MULTIPLE = 16
 
 _multiply = define("multiply_batch(Tensor a, Tensor b, Tensor(a!) out, bool accumulate) -> ()")
 # Writes spectra [F, M, N] from maps [M, N, h, w], or with `back` applies the transpose.

@@ -16,6 +16,12 @@ ROUNDING = 5e-6
 WIDEST_RATIO, TOLERANCE = 8, 1e-4
 
 
+def gains(weight: Tensor) -> Tensor:
+    """By how much each output channel multiplies the size of its input."""
+    # In two steps, of which the first reads the weight as it lies, transposed or not.
+    return torch.linalg.vector_norm(weight, dim=(2, 3), dtype=torch.float32).norm(dim=1)
+
+
 def find(maps: Tensor, weight: Tensor, window: int, stride: int) -> Tensor:
     """Whether each sample of `maps`, which `weight` is to be applied to, is unsafe."""
     squares = torch.linalg.vector_norm(maps, dim=1, keepdim=True).square_()
@@ -24,6 +30,5 @@ def find(maps: Tensor, weight: Tensor, window: int, stride: int) -> Tensor:
     # Written so that NaN and infinity are never safe.
     safe = largest - WIDEST_RATIO * smallest <= 0
     if not safe.all():
-        gain = torch.linalg.vector_norm(weight, dim=(2, 3)).norm(dim=1).max()
-        safe |= ROUNDING * gain * largest <= TOLERANCE
+        safe |= ROUNDING * gains(weight).max() * largest <= TOLERANCE
     return ~safe

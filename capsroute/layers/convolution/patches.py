@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from . import kernels
+from . import kernels, maps
 
 # Images at a time, so that their patches are still in cache for the product.
 _BLOCK = 16
@@ -16,7 +16,7 @@ def wins(B: int, C: int, N: int, multiply_adds: int) -> bool:
 
 def _patches(x: Tensor, k: int, stride: int, buffer: Tensor) -> Tensor:
     """[B, C·k·k + 1, positions], whose last row is the ones that the bias multiplies."""
-    windows = x.unfold(2, k, stride).unfold(3, k, stride).permute(0, 1, 4, 5, 2, 3)
+    windows = maps.windows(x, k, stride).permute(0, 1, 4, 5, 2, 3)
     patches = buffer[: len(x)]
     patches[:, :-1].view(windows.shape).copy_(windows)
     return patches

@@ -1,17 +1,18 @@
 """The spectral method on maps of any size.
 
-A transform takes at most LONGEST_SIDE strides along a side. Larger maps are cut into overlapping
+A transform takes at most LONGEST_PERIOD strides along a side. Larger maps are cut into overlapping
 sections of one size, which join the batch.
 """
 
+import contextlib
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from . import kernels, spectral
+from .fourier import LONGEST_PERIOD
 
 
 class _Span(NamedTuple):
@@ -24,7 +25,7 @@ class _Span(NamedTuple):
 
 def _spans(side: int, k: int, stride: int) -> list[_Span]:
     outputs = (side - k) // stride + 1
-    most = (kernels.LONGEST_SIDE * stride - k) // stride + 1
+    most = (LONGEST_PERIOD * stride - k) // stride + 1
     size = math.ceil(outputs / math.ceil(outputs / most))
     spans = []
     for due in range(0, outputs, size):
@@ -35,63 +36,66 @@ def _spans(side: int, k: int, stride: int) -> list[_Span]:
     return spans
 
 
-def _sections(x: Tensor, weight: Tensor, stride: int) -> list[tuple[_Span, ...]]:
-    return list(itertools.product(*(_spans(side, weight.shape[2], stride) for side in x.shape[2:])))
-
-
-def _new_batch(count: int, like: Tensor) -> Tensor:
-    """[count, *like.shape], with channels last."""
-    B, C, H, W = like.shape
-    return like.new_empty(count, B, H, W, C).permute(0, 1, 4, 2, 3)
+def _new_batch(parts: list[Tensor]) -> Tensor:
+    """Room for all the parts, one after another in the batch, with channels last."""
+    B, C, H, W = parts[0].shape
+    return parts[0].new_empty(len(parts) * B, H, W, C).permute(0, 3, 1, 2)
 
 
 def _gathered(parts: list[Tensor]) -> Tensor:
-    batch = _new_batch(len(parts), parts[0])
-    for place, part in zip(batch, parts, strict=True):
+    batch = _new_batch(parts)
+    for place, part in zip(batch.chunk(len(parts)), parts, strict=True):
         place.copy_(part)
     return batch
 
 
-def cost(x: Tensor, weight: Tensor, stride: int) -> int:
-    """The forward pass's time, in multiply-adds."""
-    sections = _sections(x, weight, stride)
-    h, w = (span.inputs.stop for span in sections[0])
-    return spectral.cost(len(x) * len(sections), x.shape[1], len(weight), (h, w), stride)
+class Sections:
+    """Moves maps into a batch of their sections and back. Small maps are that batch already."""
 
+    def __init__(self, x: Tensor, weight: Tensor, stride: int) -> None:
+        self.spans = list(
+            itertools.product(*(_spans(side, weight.shape[2], stride) for side in x.shape[2:]))
+        )
+        self.whole = max(x.shape[2:]) <= LONGEST_PERIOD * stride
+        # Of the batch of inputs, and of the part of each that its windows reach.
+        self.count = len(x) * len(self.spans)
+        self.reach = self.spans[0][0].inputs.stop, self.spans[0][1].inputs.stop
 
-def forward(x: Tensor, weight: Tensor, stride: int, y: Tensor) -> None:
-    """Write `conv2d(x, weight, stride=stride)` to `y`."""
-    sections = _sections(x, weight, stride)
-    if len(sections) == 1:
-        return spectral.forward(x, weight, stride, y)
-    maps = _gathered([x[..., rows.inputs, columns.inputs] for rows, columns in sections])
-    places = [y[..., rows.outputs, columns.outputs] for rows, columns in sections]
-    results = _new_batch(len(sections), places[0])
-    spectral.forward(maps.flatten(0, 1), weight, stride, results.flatten(0, 1))
-    for place, result in zip(places, results, strict=True):
-        place.copy_(result)
+    def _inputs(self, x: Tensor) -> list[Tensor]:
+        return [x[..., rows.inputs, columns.inputs] for rows, columns in self.spans]
 
+    def _outputs(self, y: Tensor) -> list[Tensor]:
+        return [y[..., rows.outputs, columns.outputs] for rows, columns in self.spans]
 
-def backward(
-    grad_y: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    stride: int,
-    grad_x: Tensor | None,
-    grad_weight: Tensor | None,
-) -> None:
-    """Write the gradients that are wanted."""
-    sections = _sections(x, weight, stride)
-    if len(sections) == 1:
-        return spectral.backward(grad_y, x, weight, stride, grad_x, grad_weight)
-    maps = _gathered([x[..., rows.inputs, columns.inputs] for rows, columns in sections])
-    upstream = _gathered([grad_y[..., rows.outputs, columns.outputs] for rows, columns in sections])
-    for part, (rows, columns) in zip(upstream, sections, strict=True):
-        part[..., : rows.repeated, :] = part[..., : columns.repeated] = 0
-    maps = maps.flatten(0, 1)
-    grad_maps = None if grad_x is None else torch.empty_like(maps)
-    spectral.backward(upstream.flatten(0, 1), maps, weight, stride, grad_maps, grad_weight)
-    if grad_x is not None and grad_maps is not None:
+    def of_input(self, x: Tensor) -> Tensor:
+        return x if self.whole else _gathered(self._inputs(x))
+
+    def of_upstream(self, grad_y: Tensor) -> Tensor:
+        """An output that two sections have counts in the first alone."""
+        if self.whole:
+            return grad_y
+        batch = _gathered(self._outputs(grad_y))
+        for part, (rows, columns) in zip(batch.split(len(grad_y)), self.spans, strict=True):
+            part[..., : rows.repeated, :] = part[..., : columns.repeated] = 0
+        return batch
+
+    @contextlib.contextmanager
+    def writing_result(self, y: Tensor) -> Iterator[Tensor]:
+        """A batch to write, which then goes to `y`."""
+        if self.whole:
+            yield y
+            return
+        yield (batch := _new_batch(places := self._outputs(y)))
+        for place, part in zip(places, batch.split(len(y)), strict=True):
+            place.copy_(part)
+
+    @contextlib.contextmanager
+    def writing_gradient(self, grad_x: Tensor) -> Iterator[Tensor]:
+        """A batch to write, which is then added up in `grad_x`. An empty one stays as it is."""
+        if self.whole or grad_x.numel() == 0:
+            yield grad_x
+            return
+        yield (batch := _new_batch(places := self._inputs(grad_x)))
         grad_x.zero_()
-        for part, (rows, columns) in zip(grad_maps.split(len(x)), sections, strict=True):
-            grad_x[..., rows.inputs, columns.inputs] += part
+        for place, part in zip(places, batch.split(len(grad_x)), strict=True):
+            place += part

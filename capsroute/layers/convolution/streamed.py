@@ -5,7 +5,7 @@ Here the weight is the left side of a matrix product, read once and as it lies.
 
 from torch import Tensor
 
-from . import kernels
+from . import kernels, maps
 
 # Input channels to a product, whose patches then stay in a core's cache.
 _BLOCK = 8
@@ -19,7 +19,7 @@ def wins(positions: int, weights: int) -> bool:
 def forward(x: Tensor, weight: Tensor, stride: int, y: Tensor) -> None:
     """Write `conv2d(x, weight, stride=stride)` to `y`."""
     N, C, k, _ = weight.shape
-    windows = x.unfold(2, k, stride).unfold(3, k, stride).permute(1, 4, 5, 0, 2, 3)
+    windows = maps.windows(x, k, stride).permute(1, 4, 5, 0, 2, 3)
     positions, blocks = y.numel() // N, C // _BLOCK
     padded = positions + -positions % kernels.ROW_MULTIPLE
     patches = x.new_empty(blocks, _BLOCK * k * k, padded)

@@ -1,4 +1,4 @@
-// One call of the capsule layer as the kernels see it: routing, and what its votes are made from.
+// One call of the capsule layer on the CPU, and the buffer in which its votes are formed.
 #pragma once
 
 #include "cpu/runtime.h"
@@ -7,16 +7,9 @@ namespace capsroute {
 
 using Solve = void(const Problem& problem, const Threads& threads);
 
-// Every array is contiguous and has the routing's dtype, which is float32 or float64.
-struct Layer {
-  Problem routing;  // its votes are in a VotesBuffer, which holds their gradient too
-  int64_t E;
-  bool shared;         // whether one matrix serves every input
+// The routing's votes are in a VotesBuffer, which holds their gradient too.
+struct Layer : Factors {
   int64_t microbatch;  // the samples that the buffer holds
-  const void* x;       // [B, I, E]
-  const void* weight;  // [I or 1, J, D, E]
-  void* grad_x;        // optional
-  void* grad_weight;   // optional
 };
 
 // `route` solves a Problem.

@@ -33,23 +33,12 @@ void solve_batch(const Problem& p, const Threads& threads) {
   }
 }
 
-template <typename T>
-void solve_as(const Problem& p, const Threads& threads) {
-  if (p.pass == Pass::kForward) return solve_batch<Forward<T>, RealOf<T>>(p, threads);
-  solve_batch<Backward<T>, RealOf<T>>(p, threads);
-}
-
 void solve(const Problem& p, const Threads& threads) {
-  switch (p.dtype) {
-    case Dtype::kFloat32:
-      return solve_as<float>(p, threads);
-    case Dtype::kFloat64:
-      return solve_as<double>(p, threads);
-    case Dtype::kBfloat16:
-      return solve_as<Bfloat16>(p, threads);
-    case Dtype::kFloat16:
-      return solve_as<Float16>(p, threads);
-  }
+  with_type(p.dtype, [&](auto type) {
+    using T = decltype(type);
+    if (p.pass == Pass::kForward) return solve_batch<Forward<T>, RealOf<T>>(p, threads);
+    solve_batch<Backward<T>, RealOf<T>>(p, threads);
+  });
 }
 
 }  // namespace capsroute::CAPSROUTE_SET

@@ -11,6 +11,15 @@ enum class Float16 : uint16_t {};
 template <typename T>
 using RealOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
+// Calls `use` with a value of the stored type.
+template <typename Use>
+void with_type(Dtype dtype, const Use& use) {
+  if (dtype == Dtype::kFloat32) return use(float{});
+  if (dtype == Dtype::kFloat64) return use(double{});
+  if (dtype == Dtype::kBfloat16) return use(Bfloat16{});
+  use(Float16{});
+}
+
 // Whether widening a vector of halves is so cheap that each product may do it afresh.
 #ifdef CAPSROUTE_X86_CONVERSIONS
 constexpr bool kWidensOnLoad = true;

@@ -116,6 +116,18 @@ CAPSROUTE_DEVICE void store(void* array, int64_t index, RealOf<T> value) {
   }
 }
 
+// Calls `use` with a value of the stored type, so that one branch serves a whole loop.
+template <typename Use>
+CAPSROUTE_DEVICE void with_narrow_type(Dtype dtype, Use use) {
+  if (dtype == Dtype::kFloat32) {
+    use(float{});
+  } else if (dtype == Dtype::kBfloat16) {
+    use(Bfloat16{});
+  } else {
+    use(Float16{});
+  }
+}
+
 // The first `count` of four elements, and zeros for the rest.
 template <typename T>
 CAPSROUTE_DEVICE Quad<RealOf<T>> load_quad(const void* array, int64_t index, int64_t stride,
@@ -142,6 +154,12 @@ CAPSROUTE_DEVICE int64_t offset(const Strided<kRank>& array, int64_t a, int64_t 
 }
 
 CAPSROUTE_DEVICE int lane_index() { return thread_index() & (kWarp - 1); }
+
+// Among all the threads of a grid whose blocks have kThreads.
+template <int kThreads>
+CAPSROUTE_DEVICE int64_t grid_index() {
+  return int64_t{block_index()} * kThreads + thread_index();
+}
 
 // The sum over each run of 2^count_log2 lanes, with the same bits in all of them.
 template <typename Real, int kCount>

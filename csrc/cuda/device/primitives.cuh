@@ -8,7 +8,12 @@
 
 #include <cstdint>
 
+#include "errors.h"
+#include "grid.h"
+
 #define CAPSROUTE_KERNEL(threads) __global__ __launch_bounds__(threads, 1)
+// For a kernel that must leave the registers for so many blocks on an SM.
+#define CAPSROUTE_KERNEL_FOR(threads, blocks) __global__ __launch_bounds__(threads, blocks)
 #define CAPSROUTE_ARGUMENT __grid_constant__
 #define CAPSROUTE_DEVICE __device__ __forceinline__
 #define CAPSROUTE_UNROLL _Pragma("unroll")
@@ -19,6 +24,15 @@ namespace capsroute::cuda {
 
 using Float16 = __half;
 using Bfloat16 = __nv_bfloat16;
+
+template <typename Argument>
+void launch_kernel(void (*kernel)(Argument), const Grid& grid, Argument argument,
+                   const Stream& stream) {
+  void* arguments[] = {&argument};
+  check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), grid.blocks, grid.threads,
+                         arguments, grid.shared_bytes, static_cast<cudaStream_t>(stream.handle)),
+        "launching a kernel");
+}
 
 CAPSROUTE_DEVICE int thread_index() { return threadIdx.x; }
 CAPSROUTE_DEVICE int block_index() { return blockIdx.x; }
@@ -140,6 +154,13 @@ CAPSROUTE_DEVICE float fast_reciprocal(float x) {
 CAPSROUTE_DEVICE double fast_exp(double x) { return exp(x); }
 CAPSROUTE_DEVICE double moderate_exp(double x) { return exp(x); }
 CAPSROUTE_DEVICE double fast_reciprocal(double x) { return 1 / x; }
+
+// `x`, as if it had just been computed. What depends on it then stays inside a loop, and does not
+// hold registers all through it.
+CAPSROUTE_DEVICE int afresh(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
 
 // A product that is never fused into a later sum.
 CAPSROUTE_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }

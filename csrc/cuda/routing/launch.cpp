@@ -3,20 +3,13 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
-#include <stdexcept>
-#include <string>
 #include <tuple>
 
+#include "cuda/device/errors.h"
 #include "kernels.h"
 
 namespace capsroute::cuda {
 namespace {
-
-void check(cudaError_t error, const char* what) {
-  if (error == cudaSuccess) return;
-  cudaGetLastError();  // or torch would report it again for its next launch
-  throw std::runtime_error(std::string("capsroute: ") + what + ": " + cudaGetErrorString(error));
-}
 
 const void* any_kernel() { return kernel_for(Dtype::kFloat32, Pass::kForward, Form::kNarrow); }
 

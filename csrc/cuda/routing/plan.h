@@ -9,7 +9,6 @@
 
 namespace capsroute::cuda {
 
-constexpr int kRows = 2;        // rows that a thread takes at once, so that their latencies overlap
 constexpr int kMaxCluster = 8;  // the largest portable size
 // J * D. Past D = 512 a vote's time grows with the square of D, and this keeps that in bounds.
 constexpr int64_t kMaxRow = 1 << 17;

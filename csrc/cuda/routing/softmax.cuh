@@ -1,57 +1,12 @@
-// The softmax and its gradient, from logits b and the couplings' gradients a.
+// The softmax over outputs, where the threads of a row share it.
 #pragma once
 
 #include <cfloat>
 
+#include "cuda/device/softmax.cuh"
 #include "thread_map.cuh"
 
 namespace capsroute::cuda {
-
-template <typename Real>
-constexpr Real kClosed = -Real(INFINITY);
-
-// What a softmax needs to know of a set of routes: {top, sum of exp(b - top), sum of
-// exp(b - top) a}. They travel as a Quad, through the same buffers as sums do.
-template <typename Real>
-CAPSROUTE_DEVICE Quad<Real> statistics_of(Real b, Real a) {
-  return {{b, Real(b != kClosed<Real>), b != kClosed<Real> ? a : 0, 0}};
-}
-
-struct Merge {
-  template <typename Real>
-  CAPSROUTE_DEVICE static Quad<Real> nothing() {
-    return statistics_of<Real>(kClosed<Real>, 0);
-  }
-
-  template <typename Real>
-  CAPSROUTE_DEVICE Quad<Real> operator()(const Quad<Real>& p, const Quad<Real>& q) const {
-    const Real top = std::fmax(p.x[0], q.x[0]);
-    const Real of_p = p.x[0] == top ? 1 : fast_exp(p.x[0] - top);
-    const Real of_q = q.x[0] == top ? 1 : fast_exp(q.x[0] - top);
-    return {{top, of_p * p.x[1] + of_q * q.x[1], of_p * p.x[2] + of_q * q.x[2], 0}};
-  }
-};
-
-// A thread's routes in one step.
-template <typename Real>
-struct Scores {
-  Real b[kRows];
-  Real a[kRows];
-};
-
-template <typename Real>
-struct Weights {
-  Real c[kRows];
-  Real gb[kRows];  // the gradient of b
-
-  // From e = exp(b - top) and the statistics of all that the route competes with.
-  CAPSROUTE_DEVICE void set(int n, Real e, Real a, Real total, Real weighted) {
-    const Real share = fast_reciprocal(total);
-    c[n] = e * share;
-    // In this form a route that takes everything gets exactly 0, whatever its e.
-    gb[n] = c[n] * ((rounded_product(a, total) - weighted) * share);
-  }
-};
 
 // The softmax over a row's outputs, or over the part of them in a segment.
 template <typename K>
@@ -70,8 +25,7 @@ class RowSoftmax {
       : map_(map) {
     CAPSROUTE_UNROLL
     for (int n = 0; n < kRows; ++n) {
-      // e^30 * 1e15 leaves float32 room for the sum over any row.
-      const bool moderate = std::fabs(scores.b[n]) < 30 && std::fabs(scores.a[n]) < Real(1e15);
+      const bool moderate = is_moderate(scores.b[n], scores.a[n]);
       need_top |= !moderate && (K::kNarrow || scores.b[n] != kClosed<Real>);
       top[n] = 0;
       e[n] = moderate_exp(scores.b[n]);

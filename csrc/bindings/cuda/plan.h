@@ -6,8 +6,8 @@
 #include <mutex>
 #include <string>
 
+#include "bindings/pybind.h"
 #include "cuda/routing/plan.h"
-#include "pybind.h"
 
 namespace capsroute::cuda {
 

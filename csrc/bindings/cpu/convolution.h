@@ -1,7 +1,7 @@
 // The convolutions' steps as operators. capsroute/layers/convolution/kernels.py has the schemas.
 #pragma once
 
-#include "cpu_device.h"
+#include "device.h"
 
 namespace capsroute::cpu {
 

@@ -4,8 +4,9 @@
 #include <atomic>
 #include <exception>
 
+#include "bindings/tensors.h"
 #include "cpu/instruction_sets.h"
-#include "tensors.h"
+#include "cpu/pages.h"
 
 namespace capsroute::cpu {
 
@@ -32,6 +33,23 @@ inline Threads threads() { return {static_cast<int>(torch::stable::get_num_threa
 
 inline void solve(const Problem& problem, const Tensor&) { kernels().solve(problem, threads()); }
 
-inline constexpr Device kDevice{solve, true, throw_cpu_out_of_memory};
+inline void squash(const Squashing& call, const Tensor&) { kernels().squash(call, threads()); }
+
+inline Tensor on_huge_pages(Tensor fresh) {
+  ask_for_huge_pages(fresh.data_ptr(), fresh.numel() * fresh.element_size());
+  return fresh;
+}
+
+inline constexpr Device kDevice{solve, squash, true, throw_cpu_out_of_memory, on_huge_pages};
+
+inline void solve_layer(const Factors& factors, const Tensor& x, Tensor*) {
+  const Problem& p = factors.routing;
+  const VotesBuffer buffer(p.B, p.I, p.J * p.D, x.element_size(), factors.shared, threads().count);
+  // Torch's CPU allocator aligns to a cache line.
+  const Tensor votes = kDevice.empty(x, {buffer.microbatch, buffer.sample_stride}, x.scalar_type());
+  Layer layer{factors, buffer.microbatch};
+  layer.routing.votes = {votes.data_ptr(), {buffer.sample_stride, buffer.input_stride, p.D}};
+  kernels().solve_layer(layer, kernels().solve, threads());
+}
 
 }  // namespace capsroute::cpu

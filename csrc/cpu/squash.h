@@ -1,0 +1,208 @@
+// Squash and its gradient along any axis, a run of vectors at a time.
+#pragma once
+
+#include "simd/formats.h"
+
+namespace capsroute::CAPSROUTE_SET {
+
+// Calls visit(width, first) for packs that cover 0 ... count - 1, the widest first.
+template <int kWidth, typename Visit>
+CAPSROUTE_INLINE void for_packs(int64_t first, int64_t count, const Visit& visit) {
+  for (; first + kWidth <= count; first += kWidth) {
+    visit(std::integral_constant<int, kWidth>(), first);
+  }
+  if constexpr (kWidth > 1) for_packs<kWidth / 2>(first, count, visit);
+}
+
+template <typename Real, int kWidth>
+CAPSROUTE_INLINE Real total_of(Pack<Real, kWidth> x) {
+  if constexpr (kWidth == 1) {
+    return x[0];
+  } else {
+    using Half = Pack<Real, kWidth / 2>;
+    return total_of<Real, kWidth / 2>(load<Half>(&x) + load<Half>(elements(&x) + kWidth / 2));
+  }
+}
+
+// Up to kLongest vectors, neighbours along the last outer axis. With kRows a pack holds elements
+// of one vector, and otherwise one element of several. No result depends on the other vectors.
+template <typename T, bool kRows>
+class SquashRun {
+  using Real = RealOf<T>;
+
+ public:
+  static constexpr int kLongest = 256;
+
+  SquashRun(const Squashing& call, const Squashing::Offsets& at, int count)
+      : s_(call.s, at.s),
+        g_(call.grad, at.grad),
+        result_(call.result, at.result),
+        count_(count),
+        D_(call.D) {}
+
+  void solve() const {
+    Real squares[kLongest], length[kLongest], factor[kLongest];
+    const Rows s = s_, g = g_, result = result_;
+    sum(squares, [=](auto at) { return at.read(s) * at.read(s); });
+    int extremes = 0;
+    for (int k = 0; k < count_; ++k) {
+      const Squash<Real> squash(squares[k], 1);
+      length[k] = squash.length, factor[k] = squash.factor;
+      extremes += squaring_scale(squares[k]) != 1;
+    }
+    if (!g.data) {
+      each([=, &factor](auto at) { at.write(result, at.of(factor) * at.read(s)); });
+    } else {
+      Real along[kLongest], slope[kLongest];
+      for (int k = 0; k < count_; ++k) slope[k] = Squash<Real>::slope(factor[k], length[k]);
+      sum(along, [=, &length](auto at) { return at.read(s) / at.of(length) * at.read(g); });
+      each([=, &length, &along, &factor, &slope](auto at) {
+        const auto p = at.read(s) / at.of(length) * at.of(along);
+        at.write(result, at.of(factor) * (at.read(g) - p) + at.of(slope) * p);
+      });
+    }
+    for (int k = 0; extremes && k < count_; ++k) {
+      if (squaring_scale(squares[k]) != 1) solve_with_scaling(k);
+    }
+  }
+
+ private:
+  struct Rows {
+    T* data;
+    int64_t between, along;  // the strides from one vector to the next, and within one
+
+    Rows(const Squashing::Array& array, int64_t offset)
+        : data(array.data ? static_cast<T*>(array.data) + offset : nullptr),
+          between(array.stride[Squashing::kOuter - 1]),
+          along(array.stride[Squashing::kOuter]) {}
+  };
+
+  // The pack that starts at element d of vector k.
+  template <int kWidth>
+  struct Place {
+    using V = Pack<Real, kWidth>;
+    int64_t k, d;
+
+    CAPSROUTE_INLINE V read(const Rows& x) const {
+      const T* const from = x.data + k * x.between + d * x.along;
+      const int64_t step = kRows ? x.along : x.between;
+      Real numbers[kWidth];
+      if (step == 1) {
+        convert<kWidth>(numbers, from);
+        return load<V>(numbers);
+      }
+      V pack{};
+      CAPSROUTE_UNROLL
+      for (int l = 0; l < kWidth; ++l) convert<1>(numbers, from + l * step), pack[l] = numbers[0];
+      return pack;
+    }
+
+    CAPSROUTE_INLINE void write(const Rows& x, V pack) const {
+      T* const to = x.data + k * x.between + d * x.along;
+      const int64_t step = kRows ? x.along : x.between;
+      if (step == 1) return convert<kWidth>(to, elements(&pack));
+      CAPSROUTE_UNROLL
+      for (int l = 0; l < kWidth; ++l) {
+        const Real number = pack[l];
+        convert<1>(to + l * step, &number);
+      }
+    }
+
+    // These two take an array with a number for each vector.
+    CAPSROUTE_INLINE V of(const Real* numbers) const {
+      return kRows ? numbers[k] - V{} : load<V>(numbers + k);
+    }
+
+    CAPSROUTE_INLINE void add(Real* sums, V pack) const {
+      if constexpr (kRows) {
+        sums[k] += total_of<Real, kWidth>(pack);
+      } else {
+        store(sums + k, of(sums) + pack);
+      }
+    }
+  };
+
+  template <typename Visit>
+  CAPSROUTE_INLINE void each(const Visit visit) const {
+    const int64_t count = count_, D = D_;
+    if constexpr (kRows) {
+      for_packs<kLanes<Real>>(0, D, [=](auto width, int64_t d) {
+        for (int64_t k = 0; k < count; ++k) visit(Place<width()>{k, d});
+      });
+    } else {
+      for (int64_t d = 0; d < D; ++d) {
+        for_packs<kLanes<Real>>(0, count,
+                                [=](auto width, int64_t k) { visit(Place<width()>{k, d}); });
+      }
+    }
+  }
+
+  template <typename Term>
+  CAPSROUTE_INLINE void sum(Real* sums, const Term term) const {
+    std::fill_n(sums, count_, Real(0));
+    each([=](auto at) { at.add(sums, term(at)); });
+  }
+
+  // One vector's elements, as common/squash.h takes them.
+  struct Elements {
+    int count;
+
+    template <typename Visit>
+    void each(Visit visit) const {
+      for (int d = 0; d < count; ++d) visit(d);
+    }
+
+    template <typename Term>
+    Real sum(Term term) const {
+      Real total = 0;
+      each([&](int d) { total += term(d); });
+      return total;
+    }
+
+    bool any(bool condition) const { return condition; }
+  };
+
+  // For a vector whose squares overflow or underflow, or which is zero.
+  __attribute__((noinline)) void solve_with_scaling(int k) const {
+    const auto s = [&](int d) { return Place<1>{k, d}.read(s_)[0]; };
+    const auto g = [&](int d) { return Place<1>{k, d}.read(g_)[0]; };
+    const auto write = [&](int d, Real x) { Place<1>{k, d}.write(result_, Pack<Real, 1>{x}); };
+    const Elements vector{D_};
+    if (g_.data) return squash_gradient(vector, s, g, write);
+    const Real factor = squash_at(vector, s).factor;
+    vector.each([&](int d) { write(d, factor * s(d)); });
+  }
+
+  Rows s_, g_, result_;
+  int count_, D_;
+};
+
+template <typename Run>
+void squash_in_runs(const Squashing& call, const Threads& threads) {
+  // A run stays in L1 between its passes, unless its vectors are long.
+  constexpr int64_t kRunNumbers = 2048, kNumbersForAThread = 16384;
+  const int64_t line = call.size[Squashing::kOuter - 1];
+  const int64_t longest = std::clamp<int64_t>(kRunNumbers / call.D / 16 * 16, 16, Run::kLongest);
+  const int64_t per_line = ceil_div(line, longest), runs = call.count() / line * per_line;
+  const int parts =
+      std::clamp<int64_t>(call.count() * call.D / kNumbersForAThread, 1, threads.count);
+  threads.run(parts, [&](int part) {
+    const Range range = share_of(runs, part, parts);
+    for (int64_t run = range.begin; run < range.end; ++run) {
+      const int64_t first = run % per_line * longest;
+      Run(call, call.offsets(run / per_line * line + first), std::min(longest, line - first))
+          .solve();
+    }
+  });
+}
+
+void squash(const Squashing& call, const Threads& threads) {
+  with_type(call.dtype, [&](auto type) {
+    using T = decltype(type);
+    const bool rows = call.s.stride[Squashing::kOuter] == 1 && call.D > 1;
+    (rows ? squash_in_runs<SquashRun<T, true>> : squash_in_runs<SquashRun<T, false>>)(call,
+                                                                                      threads);
+  });
+}
+
+}  // namespace capsroute::CAPSROUTE_SET
