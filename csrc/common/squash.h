@@ -18,6 +18,12 @@ CAPSROUTE_INLINE Real squaring_scale(Real plain_squares) {
   return plain_squares > kBound ? 1 / kBound : plain_squares < 1 / kBound ? kBound : Real(1);
 }
 
+// Whether that is not 1, with no branch.
+template <typename Real>
+CAPSROUTE_INLINE bool needs_scaling(Real plain_squares) {
+  return (plain_squares > kLarge<Real>) | (plain_squares < 1 / kLarge<Real>);
+}
+
 // Squash at one s, from `squares`, the sum of the squares of `scale` * s.
 template <typename Real>
 struct Squash {

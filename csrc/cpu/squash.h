@@ -24,14 +24,19 @@ CAPSROUTE_INLINE Real total_of(Pack<Real, kWidth> x) {
   }
 }
 
-// Up to kLongest vectors, neighbours along the last outer axis. With kRows a pack holds elements
-// of one vector, and otherwise one element of several. No result depends on the other vectors.
-template <typename T, bool kRows>
+// What a pack holds: adjacent elements of one vector, one element each of adjacent vectors, or the
+// same where some array has a gap between those.
+enum class Packing { kRows, kColumns, kScattered };
+
+// Up to kLongest vectors, neighbours along the last outer axis. No result depends on the others.
+template <typename T, Packing kPacking>
 class SquashRun {
+  static constexpr bool kRows = kPacking == Packing::kRows;
   using Real = RealOf<T>;
 
  public:
-  static constexpr int kLongest = 256;
+  // Across vectors, a run must fill the widest pack.
+  static constexpr int kLongest = 256, kMultiple = kRows ? 1 : 16;
 
   SquashRun(const Squashing& call, const Squashing::Offsets& at, int count)
       : s_(call.s, at.s),
@@ -48,7 +53,7 @@ class SquashRun {
     for (int k = 0; k < count_; ++k) {
       const Squash<Real> squash(squares[k], 1);
       length[k] = squash.length, factor[k] = squash.factor;
-      extremes += squaring_scale(squares[k]) != 1;
+      extremes += needs_scaling(squares[k]);
     }
     if (!g.data) {
       each([=, &factor](auto at) { at.write(result, at.of(factor) * at.read(s)); });
@@ -62,7 +67,7 @@ class SquashRun {
       });
     }
     for (int k = 0; extremes && k < count_; ++k) {
-      if (squaring_scale(squares[k]) != 1) solve_with_scaling(k);
+      if (needs_scaling(squares[k])) solve_with_scaling(k);
     }
   }
 
@@ -85,7 +90,7 @@ class SquashRun {
 
     CAPSROUTE_INLINE V read(const Rows& x) const {
       const T* const from = x.data + k * x.between + d * x.along;
-      const int64_t step = kRows ? x.along : x.between;
+      const int64_t step = kPacking == Packing::kScattered ? x.between : 1;
       Real numbers[kWidth];
       if (step == 1) {
         convert<kWidth>(numbers, from);
@@ -99,7 +104,7 @@ class SquashRun {
 
     CAPSROUTE_INLINE void write(const Rows& x, V pack) const {
       T* const to = x.data + k * x.between + d * x.along;
-      const int64_t step = kRows ? x.along : x.between;
+      const int64_t step = kPacking == Packing::kScattered ? x.between : 1;
       if (step == 1) return convert<kWidth>(to, elements(&pack));
       CAPSROUTE_UNROLL
       for (int l = 0; l < kWidth; ++l) {
@@ -122,11 +127,15 @@ class SquashRun {
     }
   };
 
+  // With kRows, the elements of each vector that fill the widest packs. They go vector by vector.
+  int64_t in_widest() const { return kRows ? D_ / kLanes<Real> * kLanes<Real> : 0; }
+
+  // The other packs. The vectors are the inner loop, so it has no branch on the width.
   template <typename Visit>
-  CAPSROUTE_INLINE void each(const Visit visit) const {
+  CAPSROUTE_INLINE void each_across(const Visit visit) const {
     const int64_t count = count_, D = D_;
     if constexpr (kRows) {
-      for_packs<kLanes<Real>>(0, D, [=](auto width, int64_t d) {
+      for_packs<kLanes<Real> / 2>(in_widest(), D, [=](auto width, int64_t d) {
         for (int64_t k = 0; k < count; ++k) visit(Place<width()>{k, d});
       });
     } else {
@@ -137,10 +146,25 @@ class SquashRun {
     }
   }
 
+  template <typename Visit>
+  CAPSROUTE_INLINE void each(const Visit visit) const {
+    const int64_t count = count_, end = in_widest();
+    for (int64_t k = 0; end > 0 && k < count; ++k) {
+      for (int64_t d = 0; d < end; d += kLanes<Real>) visit(Place<kLanes<Real>>{k, d});
+    }
+    each_across(visit);
+  }
+
   template <typename Term>
   CAPSROUTE_INLINE void sum(Real* sums, const Term term) const {
-    std::fill_n(sums, count_, Real(0));
-    each([=](auto at) { at.add(sums, term(at)); });
+    const int64_t count = count_, end = in_widest();
+    std::fill_n(sums, count, Real(0));
+    for (int64_t k = 0; end > 0 && k < count; ++k) {
+      Vector<Real> total{};
+      for (int64_t d = 0; d < end; d += kLanes<Real>) total += term(Place<kLanes<Real>>{k, d});
+      sums[k] = across_lanes(total, Plus())[0];
+    }
+    each_across([=](auto at) { at.add(sums, term(at)); });
   }
 
   // One vector's elements, as common/squash.h takes them.
@@ -182,7 +206,8 @@ void squash_in_runs(const Squashing& call, const Threads& threads) {
   // A run stays in L1 between its passes, unless its vectors are long.
   constexpr int64_t kRunNumbers = 2048, kNumbersForAThread = 16384;
   const int64_t line = call.size[Squashing::kOuter - 1];
-  const int64_t longest = std::clamp<int64_t>(kRunNumbers / call.D / 16 * 16, 16, Run::kLongest);
+  const int64_t fitting = kRunNumbers / call.D / Run::kMultiple * Run::kMultiple;
+  const int64_t longest = std::clamp<int64_t>(fitting, Run::kMultiple, Run::kLongest);
   const int64_t per_line = ceil_div(line, longest), runs = call.count() / line * per_line;
   const int parts =
       std::clamp<int64_t>(call.count() * call.D / kNumbersForAThread, 1, threads.count);
@@ -197,11 +222,19 @@ void squash_in_runs(const Squashing& call, const Threads& threads) {
 }
 
 void squash(const Squashing& call, const Threads& threads) {
+  const auto is_adjacent = [&](int axis) {
+    return call.s.stride[axis] == 1 && (!call.grad.data || call.grad.stride[axis] == 1) &&
+           call.result.stride[axis] == 1;
+  };
   with_type(call.dtype, [&](auto type) {
     using T = decltype(type);
-    const bool rows = call.s.stride[Squashing::kOuter] == 1 && call.D > 1;
-    (rows ? squash_in_runs<SquashRun<T, true>> : squash_in_runs<SquashRun<T, false>>)(call,
-                                                                                      threads);
+    if (call.D > 1 && is_adjacent(Squashing::kOuter)) {
+      squash_in_runs<SquashRun<T, Packing::kRows>>(call, threads);
+    } else if (is_adjacent(Squashing::kOuter - 1)) {
+      squash_in_runs<SquashRun<T, Packing::kColumns>>(call, threads);
+    } else {
+      squash_in_runs<SquashRun<T, Packing::kScattered>>(call, threads);
+    }
   });
 }
 
