@@ -23,6 +23,7 @@ from capsroute.training.loop import Recipe, Trainer, objective_of
 from capsroute.training.ranks import Ranks
 
 from . import plain_layers
+from .counts import NEW_METHODS
 
 BASELINE = "compile/broadcast"
 # Plain PyTorch with the algebra of our primary convolution.
@@ -31,6 +32,8 @@ SPECTRAL = f"{BASELINE}/spectral"
 ROUTING_ONLY, CONVOLUTIONS_ONLY = "ours-routing+compile", "ours-convolutions+compile"
 # Ours in a graph, with none of the methods that must win a race.
 ESTABLISHED = "ours-established/graph"
+# And with all of them, whether or not they would.
+ALL_NEW = "ours-new/graph"
 
 
 def _in_both_layouts(*names: str) -> tuple[str, ...]:
@@ -43,7 +46,7 @@ STEP_CONTENDERS = {
         *(*_in_both_layouts("eager/dense", BASELINE), "eager/dense/spectral", SPECTRAL),
     ),
     "cuda": (
-        *("ours", "ours/graph", ESTABLISHED, f"{BASELINE}/channels-last"),
+        *("ours", "ours/graph", ESTABLISHED, ALL_NEW, f"{BASELINE}/channels-last"),
         *(
             f"{name}/graph"
             for name in (*_in_both_layouts(BASELINE), "compile/dense/channels-last", SPECTRAL)
@@ -86,8 +89,8 @@ def _as_named(name: str, function: Any) -> Any:
 
 
 def _settings(name: str) -> contextlib.AbstractContextManager[None]:
-    if name == ESTABLISHED:
-        return methods.forced()
+    if name in (ESTABLISHED, ALL_NEW):
+        return methods.forced(*(NEW_METHODS if name == ALL_NEW else ()))
     # Its convolution is made of matrix products, so those get TF32: all of them, in its favour.
     if "spectral" in name:
         return precision_of(torch.backends.cuda.matmul, "tf32")

@@ -17,7 +17,7 @@ from capsroute.training.ranks import Ranks
 
 from . import capsnet
 
-PROFILED = ("ours/graph", capsnet.ESTABLISHED, f"{capsnet.BASELINE}/channels-last/graph")
+PROFILED = (capsnet.ALL_NEW, capsnet.ESTABLISHED, f"{capsnet.BASELINE}/channels-last/graph")
 _STEPS_PROFILED, _NAME_LENGTH = 10, 110
 
 

@@ -159,7 +159,7 @@ def section(name: str, content: dict[str, Any]) -> list[str]:
         *part("The model", model_rows(figures), models),
         *part("Each method alone", in_both_precisions(figures, "methods", "Method"), ["methods"]),
         *part(
-            "A step's longest kernels",
+            "The longest kernels of a step with the new methods",
             in_both_precisions(figures, profile, "Kernel", 12),
             [profile],
         ),

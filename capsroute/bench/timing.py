@@ -2,24 +2,22 @@
 
 import ctypes
 import functools
+import gc
 import itertools
 import os
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..ops.race import synchronize
+from ..ops.clocks import GpuClock, synchronize
 
 Call = Callable[[], Any]
 Figures = dict[str, float]
 
 SHORTEST_TURN = 0.01
-# In GPU cycles. A call that waits for the GPU is never hidden, so the head start has a limit.
-_HEAD_START, _LONGEST_HEAD_START = 2**19, 2**26
 
 
 def keep_pages() -> bool:
@@ -43,29 +41,11 @@ def wall_seconds(call: Call, device: torch.device) -> float:
     return (time.perf_counter() - start) / calls
 
 
-class _ColdCudaClock:
-    """Seconds that the current GPU spends on a call, with a cold L2 and no wait for the host."""
-
-    def __init__(self, device: torch.device) -> None:
-        cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
-        self.four_caches = torch.rand(cache_bytes, dtype=torch.float32, device=device)
-        self.head_starts: dict[Call, int] = defaultdict(lambda: _HEAD_START)
-
-    def __call__(self, call: Call) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        while True:
-            # The GPU spins while the host queues all that follows.
-            torch.cuda._sleep(self.head_starts[call])
-            # Evicting by a read leaves no dirty line for the call to write back.
-            self.four_caches.sum()
-            start.record()
-            call()
-            end.record()
-            host_was_late = start.query()
-            end.synchronize()
-            if not host_was_late or self.head_starts[call] >= _LONGEST_HEAD_START:
-                return start.elapsed_time(end) / 1000
-            self.head_starts[call] *= 2
+def _cold_gpu_clock(device: torch.device) -> GpuClock:
+    cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+    four_caches = torch.rand(cache_bytes, dtype=torch.float32, device=device)
+    # Evicting L2 by a read leaves no dirty line for the call to write back.
+    return GpuClock(before=four_caches.sum)
 
 
 def take_turns(calls: dict[str, Call], device: torch.device, rounds: int) -> dict[str, Figures]:
@@ -81,7 +61,7 @@ def take_turns(calls: dict[str, Call], device: torch.device, rounds: int) -> dic
     wall = sample(functools.partial(wall_seconds, device=device))
     figures = {}
     for name, seconds in (
-        sample(_ColdCudaClock(device)) if device.type == "cuda" else wall
+        sample(_cold_gpu_clock(device)) if device.type == "cuda" else wall
     ).items():
         low, median, high = statistics.quantiles(seconds, method="inclusive")
         figures[name] = {"median": median, "low": low, "high": high, "rounds": rounds}
@@ -104,6 +84,7 @@ def captured(call: Call) -> Call:
         call()
         call()
     torch.cuda.synchronize()
+    gc.collect()  # Collecting an older graph during the capture would end it.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         results = call()

@@ -15,6 +15,7 @@ from ..bench.workloads import Workload
 from ..errors import UserError
 from ..models import CapsNet
 from ..ops.backend import backend_of
+from ..ops.methods import for_a_graph
 from ..training.loop import Recipe
 from . import races
 
@@ -91,8 +92,8 @@ def bench(arguments: Namespace, console: Console) -> Findings:
             )
         console.print("", table)
     if backend_of(device).is_gpu:
-        with console.status("Racing CapsNet's methods"), races.allowed(device):
+        with console.status("Racing CapsNet's methods"), races.allowed(device), for_a_graph():
             CapsNet().to(device)(torch.rand(Recipe.batch_size, 1, 28, 28, device=device))
-        console.print("\nIn a CapsNet, forward with backward:")
+        console.print("\nIn a CapsNet, the GPU's time for forward with backward:")
         result["methods"] = races.show(console)
     return result

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import race
+from . import clocks, race
 from .autograd import Tensors
 from .backend import backend_of
 from .precision import float32_precisions
@@ -26,12 +26,14 @@ class Heat(NamedTuple):
     device: torch.device
     arguments: tuple[Any, ...]  # the options, then x and the weight
     precisions: tuple[str, str]
+    in_a_graph: bool
 
 
 # Every race so far, in order.
 RESULTS: dict[Heat, race.Result] = {}
 _CHOICES: dict[str, "Choice"] = {}
 _forced: list[tuple[str, ...]] = []
+_graphs: list[None] = []
 _racing = threading.Lock()
 
 
@@ -67,6 +69,16 @@ def forced(*names: str) -> Iterator[None]:
         _forced.pop()
 
 
+@contextlib.contextmanager
+def for_a_graph() -> Iterator[None]:
+    """Race by the GPU's time alone, since a graph's replay has no other. For the whole process."""
+    _graphs.append(None)
+    try:
+        yield
+    finally:
+        _graphs.pop()
+
+
 @constant_under_compile
 def are_open(device: torch.device) -> bool:
     """Whether a call on `device` may take another method than the established one."""
@@ -86,7 +98,7 @@ def _winner(
     established = _CHOICES[name].established
     if _forced:
         return next((method for method in challengers if method in _forced[-1]), established)
-    heat = Heat(name, challengers, device, arguments, float32_precisions())
+    heat = Heat(name, challengers, device, arguments, float32_precisions(), bool(_graphs))
     if heat not in RESULTS:
         if _is_capturing(device):
             return established
@@ -105,7 +117,7 @@ def _run(heat: Heat) -> race.Result:
     choice, generator = _CHOICES[heat.choice], torch.Generator(heat.device).manual_seed(0)
     if heat.device.type == "cuda":
         torch.cuda.set_device(heat.device)
-    race.synchronize(heat.device)
+    clocks.synchronize(heat.device)
     try:
         given = [race.made_up(x, generator) if type(x) is tuple else x for x in heat.arguments]
         options, factors = choice.record(*given[:-2]), given[-2:]
@@ -117,7 +129,9 @@ def _run(heat: Heat) -> race.Result:
         }
         # Autograd's own thread may be the caller, under checkpointing, and is waiting for this one.
         with torch.autograd.set_multithreading_enabled(False):
-            return race.run(calls, heat.device)
+            return race.run(
+                calls, lambda call: clocks.best_seconds(call, heat.device, heat.in_a_graph)
+            )
     except torch.OutOfMemoryError:
         reasons = dict.fromkeys(heat.challengers, "there was no memory to time it")
         return race.Result(choice.established, {}, reasons)

@@ -1,7 +1,5 @@
 """A race between methods of one computation, on made-up tensors like those of a call."""
 
-import math
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +10,6 @@ from .autograd import Tensors
 
 Call = Callable[[], Tensors]
 
-# In seconds. Each method gets this many turns, of about this length or of one call.
-_TURNS, _TURN = 3, 0.005
 # A challenger must take less than this share of the established method's time, so noise cannot win.
 _MARGIN = 0.95
 # Relative L2 distances: several times what TF32, or a half type, makes two right methods differ by.
@@ -26,32 +22,12 @@ class Result(NamedTuple):
     dropped: dict[str, str]  # why each other one did not
 
 
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 def difference(results: Any, expected: Any) -> float:
     """The largest relative L2 distance between two calls' results."""
     if isinstance(results, Tensor):
         results, expected = [results], [expected]
     pairs = ((x.float(), y.float()) for x, y in zip(results, expected, strict=True))
     return float(torch.stack([(x - y).norm() / y.norm().clamp_min(1e-30) for x, y in pairs]).max())
-
-
-def seconds(call: Call, device: torch.device) -> float:
-    """The time of a warm call by the wall clock, in the best of a few turns."""
-
-    def turn(calls: int) -> float:
-        synchronize(device)
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        synchronize(device)
-        return (time.perf_counter() - start) / calls
-
-    calls = math.ceil(_TURN / turn(1))
-    return min(turn(calls) for _ in range(_TURNS))
 
 
 def describe(x: Tensor, learning: bool) -> tuple[Any, ...]:
@@ -88,17 +64,17 @@ def both_passes(forward: Call, arguments: Sequence[Any], generator: torch.Genera
     return call
 
 
-def run(calls: dict[str, Call], device: torch.device) -> Result:
+def run(calls: dict[str, Call], seconds: Callable[[Call], float]) -> Result:
     """The first call is the established method, which the others must agree with."""
     established, *challengers = calls
     expected, dropped = calls[established](), {}
-    times = {established: seconds(calls[established], device)}
+    times = {established: seconds(calls[established])}
     half = any(y.element_size() == 2 for y in expected)
     for name in challengers:
         try:
             distance = difference(calls[name](), expected)
             if distance <= (_HALF_TOLERANCE if half else _TOLERANCE):
-                times[name] = seconds(calls[name], device)
+                times[name] = seconds(calls[name])
             else:
                 dropped[name] = f"its results differ from those of {established} by {distance:.2g}"
         except Exception as error:

@@ -1,11 +1,14 @@
 """A training step as one CUDA graph, which the host launches with a single call."""
 
 import contextlib
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
+
+from ..ops import methods
 
 Call = Callable[[], Tensor]
 
@@ -31,15 +34,20 @@ class CudaRecorder:
 
     def record(self, call: Call) -> Call:
         """A replay of `call`. Recording runs none of its work, and a failure changes nothing."""
-        generator = torch.cuda.default_generators[self.stream.device.index]
+        index, pool = self.stream.device.index, torch.cuda.graph_pool_handle()
+        generator = torch.cuda.default_generators[index]
         graph, random_state = torch.cuda.CUDAGraph(), generator.clone_state()
+        # Collecting an older graph during the capture would end it.
+        gc.collect()
         try:
             # The outer context restores the stream even if ending the capture raises.
-            with self._on_own_stream(), torch.cuda.graph(graph, stream=self.stream):
+            with self._on_own_stream(), torch.cuda.graph(graph, pool, self.stream):
                 result = call()
         except Exception:
-            # A capture that ends badly leaves the generator refusing all use outside one.
+            # A capture that ends badly leaves the generator, and the allocator, inside it.
             generator.graphsafe_set_state(random_state)
+            with contextlib.suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(index, pool)
             raise
 
         def replay() -> Tensor:
@@ -81,7 +89,8 @@ class CapturedStep:
         return self.replay not in (None, self._on_buffers)
 
     def _on_buffers(self) -> Tensor:
-        return self.step(*self.buffers)
+        with methods.for_a_graph():
+            return self.step(*self.buffers)
 
     def _recorded(self) -> Call:
         try:

@@ -46,9 +46,12 @@ class Recipe:
 def make_optimizer(model: nn.Module, lr: float | Tensor = Recipe.lr) -> torch.optim.Optimizer:
     """With its rate in a tensor on a GPU, it can be captured in a graph."""
     capturable = isinstance(lr, Tensor) and lr.is_cuda
-    return torch.optim.Adam(
+    adam = torch.optim.Adam(
         model.parameters(), lr, betas=(0.9, 0.95), fused=True, capturable=capturable
     )
+    # Torch would warn that steps outside a graph are slower, which fused ones are not.
+    adam._warned_capturable_if_run_uncaptured = True
+    return adam
 
 
 def lr_factor(step: int, steps: int) -> float:

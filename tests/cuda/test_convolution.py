@@ -135,7 +135,9 @@ def test_a_bad_value_spoils_only_its_windows(gpu, poison, place):
     given = {"x": x.detach(), "upstream": torch.randn(2, 32, 9, 1, device=gpu)}
     given[place][1, 7, 0, 0] = poison
     x, upstream = given["x"].requires_grad_(), given["upstream"]
-    for got, want in zip(results(layer, x, upstream), exact(layer, x, upstream), strict=True):
+    # On the CPU, since cuDNN does not promise where NaN spreads.
+    expected = exact(copy.deepcopy(layer).cpu(), x.cpu(), upstream)
+    for got, want in zip([y.cpu() for y in results(layer, x, upstream)], expected, strict=True):
         moderate = want.abs() < 100
         assert moderate.float().mean() > 0.8
         torch.testing.assert_close(got[moderate].double(), want[moderate], rtol=0, atol=1e-4)
@@ -188,6 +190,9 @@ def test_with_tf32_it_loses_little_more_than_cudnn():
         found = results(layer, x)
     for got, want in zip(found, exact(layer, x), strict=True):
         assert (got - want).norm() <= 6e-4 * want.norm()
+    # Where the card has TF32, the product did use it.
+    lost = (found[0] - exact(layer, x)[0]).norm() / found[0].norm()
+    assert (lost > 1e-5) == (torch.cuda.get_device_capability() >= (8, 0))
 
 
 @pytest.mark.gpu

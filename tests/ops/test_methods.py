@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from capsroute import CapsNet, capsule_linear, dynamic_routing
-from capsroute.ops import methods, race
+from capsroute.ops import clocks, methods
 from capsroute.ops.backend import BACKENDS
 from capsroute.ops.precision import precision_of
 
@@ -67,7 +67,7 @@ def ran(monkeypatch):
 
     monkeypatch.setattr(BACKENDS["cpu"], "is_gpu", True)
     monkeypatch.setattr(methods, "_CHOICES", dict(methods._CHOICES))
-    monkeypatch.setattr(race, "seconds", lambda call, _: call() and SECONDS.get(log[-1], 0))
+    monkeypatch.setattr(clocks, "best_seconds", lambda call, *_: call() and SECONDS.get(log[-1], 0))
     methods.Choice("a product", Options, {name: logged(name) for name in METHODS})
     return log
 
@@ -128,7 +128,9 @@ def test_each_shape_and_setting_races_once(ran):
         pick("fast")
     with precision_of(torch.backends.cudnn.conv, "ieee"):
         pick("fast")
-    assert len(methods.RESULTS) == 4
+    with methods.for_a_graph():
+        pick("fast")
+    assert [heat.in_a_graph for heat in methods.RESULTS] == [False] * 4 + [True]
 
 
 @contextlib.contextmanager
@@ -169,7 +171,7 @@ def test_a_race_is_unseen_by_the_caller(ran):
 @pytest.fixture
 def last_method_wins(monkeypatch):
     times = iter(0.5**k for k in range(100))
-    monkeypatch.setattr(race, "seconds", lambda *_: next(times))
+    monkeypatch.setattr(clocks, "best_seconds", lambda *_: next(times))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "capsroute")
         yield
@@ -207,8 +209,8 @@ def test_torch_compile_races_for_fixed_sizes(device, last_method_wins, monkeypat
 
 def test_a_calls_time_is_that_of_its_best_turn(monkeypatch):
     now, lengths = [0.0], iter([0.003, 0.009, 0.009, 0.001, 0.003, 0.004, 0.004])
-    monkeypatch.setattr(race.time, "perf_counter", lambda: now[-1])
-    taken = race.seconds(lambda: now.append(now[-1] + next(lengths)), torch.device("cpu"))
+    monkeypatch.setattr(clocks.time, "perf_counter", lambda: now[-1])
+    taken = clocks.best_seconds(lambda: now.append(now[-1] + next(lengths)), torch.device("cpu"))
     assert taken == pytest.approx(0.002)
 
 
@@ -218,6 +220,6 @@ def test_a_capsnet_races_and_no_method_is_dropped():
         warnings.filterwarnings("error", "capsroute")
         model, images = CapsNet().cuda(), torch.rand(128, 1, 28, 28, device="cuda")
         model(images)
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast("cuda", torch.bfloat16), methods.for_a_graph():
             model(images)
     assert len(winners()) == 6

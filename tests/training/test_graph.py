@@ -9,7 +9,7 @@ from conftest import GPU
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from capsroute.ops import methods, race
+from capsroute.ops import clocks, methods
 from capsroute.ops.backend import BACKENDS
 from capsroute.training import graph, precision
 
@@ -144,7 +144,7 @@ def test_train_lets_the_methods_race_and_names_the_winners(monkeypatch, capsys):
     # The CPU stands in for a GPU whose only challenger, the layer's kernel, is the faster.
     monkeypatch.setattr(methods, "RESULTS", {})
     times = iter(range(99, 0, -10))
-    monkeypatch.setattr(race, "seconds", lambda *_: next(times))
+    monkeypatch.setattr(clocks, "best_seconds", lambda *_: next(times))
     monkeypatch.setattr(BACKENDS["cpu"], "is_gpu", True)
     monkeypatch.setattr(BACKENDS["cpu"], "fuses_layer", False)
     monkeypatch.setattr("capsroute.layers.convolution.on_gpu.can_take", lambda *_: False)

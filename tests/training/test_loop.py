@@ -85,12 +85,14 @@ def test_compiled_run_learns_alike_and_loads(backend, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("amp", [False, True])
 def test_no_step_on_a_gpu_waits_for_the_host(amp):
-    on_gpu = trainer("cuda", amp=amp, validation=2)
-    first, *others = on_gpu.plan(1)
-    on_gpu.step(0, *first)
+    on_gpu = trainer("cuda", amp=amp, batch_size=4)
+    steps = list(enumerate(on_gpu.plan(1)))
+    for number, step in steps:
+        on_gpu.step(number, *step)
+    assert on_gpu.full_step.is_recorded()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        losses = [on_gpu.step(number, *step) for number, step in enumerate(others, 1)]
+        losses = [on_gpu.step(number, *step) for number, step in steps]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.stack(losses).isfinite().all()
