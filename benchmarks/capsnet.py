@@ -19,8 +19,9 @@ from capsroute.data import sources
 from capsroute.ops import methods
 from capsroute.ops.precision import precision_of
 from capsroute.training import graph
-from capsroute.training.loop import Recipe, Trainer, objective_of
+from capsroute.training.loop import Trainer, objective_of
 from capsroute.training.ranks import Ranks
+from capsroute.training.recipe import Recipe
 
 from . import plain_layers
 from .counts import NEW_METHODS

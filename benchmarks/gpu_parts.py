@@ -12,8 +12,9 @@ from capsroute.bench.contenders import compile_apart
 from capsroute.bench.timing import Call, Figures
 from capsroute.data import sources
 from capsroute.ops import methods, race
-from capsroute.training.loop import Recipe, Trainer
+from capsroute.training.loop import Trainer
 from capsroute.training.ranks import Ranks
+from capsroute.training.recipe import Recipe
 
 from . import capsnet
 

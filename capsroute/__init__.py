@@ -1,5 +1,6 @@
 """Fused dynamic routing for capsule networks."""
 
+from . import _startup  # noqa: F401
 from .layers.capsules import CapsuleLinear, PrimaryCaps
 from .layers.decoder import Decoder
 from .layers.losses import MarginLoss

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -10,18 +10,19 @@ from filelock import FileLock, Timeout
 from .errors import UserError
 
 LOCK, PARTIAL = ".lock", ".partial"
+_LONGEST_WAIT = 600  # seconds
 
 
 class Busy(UserError):
     """Another process holds the folder."""
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes | Iterable[bytes | memoryview]) -> None:
     """Replace `path` in one step. After a crash or an error it holds the old content or the new."""
     partial = path.with_name(path.name + PARTIAL)
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            file.writelines([content] if isinstance(content, bytes) else content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -36,8 +37,10 @@ def locked(folder: Path, wait: bool) -> Iterator[None]:
     """Make `folder` and hold it. The system lets go of it when a process dies."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        held = FileLock(folder / LOCK).acquire(blocking=wait)
+        held = FileLock(folder / LOCK).acquire(_LONGEST_WAIT, blocking=wait)
     except Timeout:
-        raise Busy(f"{folder} is in use by another process") from None
+        raise Busy(
+            f"{folder} is in use by another process; if none is running, remove {folder / LOCK}"
+        ) from None
     with held:
         yield

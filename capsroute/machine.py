@@ -1,8 +1,10 @@
 """Facts about this machine and this build, for `capsroute info` and for result files."""
 
 import platform
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from . import __version__
@@ -45,3 +47,11 @@ def describe() -> dict[str, Any]:
         "cpu": _cpu(),
         "cuda": _cuda(),
     }
+
+
+def memory_limit() -> int:
+    """The bytes of this machine's memory, or of its container's."""
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else ""
+    total: int = psutil.virtual_memory().total
+    return min(total, int(limit)) if limit.isdecimal() else total

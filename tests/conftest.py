@@ -148,3 +148,8 @@ def seeded():
 def in_a_folder_with_digits(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     digits.save()
+
+
+@pytest.fixture
+def in_a_folder_with_colours(in_a_folder_with_digits):
+    digits.save_colours()

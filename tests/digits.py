@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 import struct
 from pathlib import Path
 
@@ -11,10 +12,13 @@ from safetensors.torch import load_file
 
 from capsroute.cli import main
 from capsroute.data import sources
-from capsroute.training import loop, runs
+from capsroute.training import loop
+from capsroute.training.description import Description
 from capsroute.training.ranks import Ranks
+from capsroute.training.recipe import Recipe
 
 QUICK = ["--data", "digits.npz", "--epochs", "1", "--batch-size", "8", "--device", "cpu"]
+COLOURS = {"10": (200, 0, 0), "2": (0, 200, 0), "$blå [bold]$": (0, 0, 200)}
 
 
 @functools.cache
@@ -33,6 +37,21 @@ def save(path="digits.npz", **changes):
     np.savez(path, **{key: x for key, x in (arrays() | changes).items() if x is not None})
 
 
+def save_colours():
+    """A folder `set` with two plain pictures of each class in each split, among stray files."""
+    from PIL import Image
+
+    for split in ("train", "test"):
+        for name, colour in COLOURS.items():
+            (folder := Path("set", split, name)).mkdir(parents=True)
+            for file in ("a.png", "b.JPG"):
+                Image.new("RGB", (19, 17), colour).save(folder / file)
+            for stray in (".DS_Store", "._a.png", "Thumbs.db", "../notes.txt", "../.DS_Store"):
+                (folder / stray).write_bytes(b"stray")
+    Path("set/train/.ipynb_checkpoints").mkdir()
+    shutil.copytree("set/test/2", "set/train/2/@eaDir")
+
+
 def idx(values):
     values = np.asarray(values).astype(np.uint8)
     return struct.pack(f">HBB{values.ndim}I", 0, 8, values.ndim, *values.shape) + values.tobytes()
@@ -43,10 +62,10 @@ def train(options=""):
 
 
 def trainer(device="cpu", **options):
-    recipe = loop.Recipe("digits.npz", **{"epochs": 1, "batch_size": 8, **options})
+    recipe = Recipe("digits.npz", **{"epochs": 1, "batch_size": 8, **options})
     dataset = sources.load(recipe.data)
     torch.manual_seed(0)
-    model = runs.Description.of(recipe, dataset).new_model()
+    model = Description.of(recipe, dataset).new_model()
     return loop.Trainer(model, dataset, recipe, Ranks(torch.device(device)))
 
 
@@ -60,7 +79,8 @@ def output(capsys, command):
 def complaint(capsys, status):
     """The one line of a command that has failed."""
     assert status == 2
-    (line,) = capsys.readouterr().err.splitlines()
+    *notes, line = capsys.readouterr().err.splitlines()
+    assert all("left out" in note for note in notes)
     return line
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +9,12 @@ from typing import Any
 import torch
 from rich.console import Console
 
+from .. import _startup
 from ..errors import UserError
 from ..training.ranks import own_device
-from . import commands, stored, train
+from . import commands, predict, stored, train
 from .arguments import parse
+from .output import PlainConsole, tell
 
 COMMANDS: dict[str, Callable[[Namespace, Console], Any]] = {
     "info": commands.info,
@@ -21,8 +22,9 @@ COMMANDS: dict[str, Callable[[Namespace, Console], Any]] = {
     "bench": commands.bench,
     "train": train.train,
     "evaluate": stored.evaluate,
-    "predict": stored.predict,
+    "predict": predict.predict,
     "report": stored.report,
+    "export": stored.export,
 }
 
 
@@ -33,28 +35,35 @@ def _run(argv: list[str] | None) -> int:
             arguments.device = own_device(arguments.device)
         # This opens a context, so no other GPU may be made current before it.
         torch.cuda.set_device(arguments.device)
-    console = Console(stderr=arguments.json, markup=False, highlight=False, emoji=False)
-    # Under torchrun, rank 0 speaks for the run.
-    console.quiet = arguments.command == "train" and os.environ.get("RANK", "0") != "0"
+    # Under torchrun, rank 0 speaks for the run. Beside JSON, only training shows its progress.
+    speaks = arguments.command != "train" or os.environ.get("RANK", "0") == "0"
+    shows = arguments.command == "train" or not arguments.json
+    console = PlainConsole(stderr=arguments.json, quiet=not (speaks and shows))
     try:
         findings = COMMANDS[arguments.command](arguments, console)
     except (RuntimeError, MemoryError) as error:
         # On the CPU, torch reports a failed allocation as a plain RuntimeError.
         too_large = any(words in str(error) for words in ("allocate memory", "overflow"))
         if too_large or isinstance(error, (torch.OutOfMemoryError, MemoryError)):
-            raise UserError("out of memory; try a smaller shape or batch") from None
+            smaller = (
+                "--batch-size or --image-size" if arguments.command == "train" else "shape or batch"
+            )
+            raise UserError(f"out of memory; try a smaller {smaller}") from None
         raise
-    if arguments.json and not console.quiet:
+    if arguments.json and speaks:
         print(json.dumps(findings, indent=2))
+    if arguments.command == "predict" and any("error" in item for item in findings):
+        return 2
     return 1 if arguments.command == "check" and findings["failures"] else 0
 
 
 def main(argv: list[str] | None = None) -> int:
     try:
+        _startup.end()
         return _run(argv)
     except (UserError, OSError) as error:
         message, status = str(error), 2
     except KeyboardInterrupt as interrupt:
         message, status = "; ".join(["interrupted", *interrupt.args]), 130
-    print(f"capsroute: {message}", file=sys.stderr)
+    tell(message)
     return status

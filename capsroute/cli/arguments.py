@@ -1,7 +1,8 @@
 """The command line's grammar. A mistake in it raises UserError."""
 
 import argparse
-import math
+import contextlib
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,10 +12,9 @@ import torch
 from .. import __version__
 from ..bench.workloads import SHAPES
 from ..errors import UserError
-from ..models import MODELS
-from ..training.loop import Recipe
+from ..training.recipe import COUNT, FEWEST_STEPS, LIMITS, USUAL_EPOCHS, Limit, Recipe
 
-_DATA = "mnist, fashion-mnist, sample, a .npz, or a folder of IDX files or of train/ and test/"
+_DATA = "mnist, fashion-mnist, sample, a .npz or .csv file, or a folder of pictures or IDX files"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,22 +22,20 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(message)
 
 
-def _number(kind: type, wanted: str, accept: Callable[[float], bool]) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            if accept(value := kind(text)):
+def _within(limit: Limit) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if limit.accepts(value := limit.kind(text)):
                 return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"must be {wanted}, got {text!r}")
+        raise argparse.ArgumentTypeError(f"must be {limit.wanted}, got {text!r}")
 
     return parse
 
 
-_count = _number(int, "a whole number of at least 1", lambda x: 1 <= x < 2**63)
-_whole = _number(int, "a whole number from 0 to 2^63 - 1", lambda x: 0 <= x < 2**63)
-_rate = _number(float, "a positive number", lambda x: 0 < x < math.inf)
-_probability = _number(float, "at least 0 and below 1", lambda x: 0 <= x < 1)
+def _size(text: str) -> list[int]:
+    if not (sides := re.fullmatch(r"([1-9]\d{0,4})(?:[xX×]([1-9]\d{0,4}))?", text)):
+        raise argparse.ArgumentTypeError(f"must be N or HxW, such as 32 or 48x64, got {text!r}")
+    return [int(sides[1]), int(sides[2] or sides[1])]
 
 
 def _shape(text: str) -> tuple[float, ...]:
@@ -47,7 +45,7 @@ def _shape(text: str) -> tuple[float, ...]:
         raise argparse.ArgumentTypeError(
             f"must be B,I,J,D or one of {', '.join(SHAPES)}, got {text!r}"
         )
-    return tuple(_count(size) for size in text.split(","))
+    return tuple(_within(COUNT)(size) for size in text.split(","))
 
 
 def _device(text: str) -> torch.device:
@@ -64,23 +62,47 @@ def _train_options(train: argparse.ArgumentParser) -> None:
     """The recipe's options are absent unless given, so that --resume can tell."""
     train.add_argument("--out", type=Path, metavar="RUN", help="a new folder (default: runs/N)")
     train.add_argument("--resume", action="store_true", help="go on with RUN, or the newest runs/N")
-    options: dict[str, tuple[dict[str, Any], str]] = {
-        "data": ({}, _DATA),
-        "model": (dict(choices=MODELS), "what to train"),
-        "epochs": (dict(type=_count, metavar="N"), "passes over the training images"),
-        "batch_size": (dict(type=_count, metavar="N"), "images in a step, over all processes"),
-        "lr": (dict(type=_rate, metavar="X"), "the peak learning rate"),
-        "routing_iterations": (dict(type=_count, metavar="R"), "the number of squashes"),
-        "dropout": (dict(type=_probability, metavar="P"), "the share of features dropped"),
-        "validation": (dict(type=_whole, metavar="N"), "training images to hold out"),
-        "seed": (dict(type=_whole, metavar="N"), "for weights, order, shifts and dropout"),
-        "amp": (dict(action="store_true"), "compute in bfloat16, or float16 on older GPUs"),
-        "compile": (dict(action="store_true"), "use torch.compile"),
+    train.add_argument(
+        "--tensorboard", action="store_true", help="also log for TensorBoard, in RUN"
+    )
+    # For each: what its value is called, what it means, and any default that is not the recipe's.
+    options = {
+        "data": ("DATA", _DATA, ""),
+        "model": ("NAME", LIMITS["model"].wanted, ""),
+        "image_size": (
+            "N|HxW",
+            "resize every picture",
+            "their own size if it is small, or about 32",
+        ),
+        "init": ("RUN", "start from this run's weights, model and image size", "random weights"),
+        "epochs": (
+            "N",
+            "passes over the training images",
+            f"{USUAL_EPOCHS}, or enough for {FEWEST_STEPS} steps",
+        ),
+        "batch_size": ("N", "images in a step, over all processes", ""),
+        "lr": ("X", "the peak learning rate", ""),
+        "routing_iterations": ("R", "the number of squashes", ""),
+        "dropout": ("P", "the share of features dropped", ""),
+        "validation": ("N", "training images to hold out", ""),
+        "seed": ("N", "for weights, order, shifts and dropout", ""),
     }
-    for name, (kind, meaning) in options.items():
-        default = "" if "action" in kind else f" (default: {getattr(Recipe, name)})"
+    parsers = {name: _within(LIMITS[name]) for name in LIMITS}
+    parsers.update(image_size=_size, init=str)
+    for name, (value, meaning, default) in options.items():
+        meaning += f" (default: {default or getattr(Recipe, name)})"
         flag = f"--{name.replace('_', '-')}"
-        train.add_argument(flag, default=argparse.SUPPRESS, help=meaning + default, **kind)
+        train.add_argument(
+            flag, type=parsers[name], metavar=value, default=argparse.SUPPRESS, help=meaning
+        )
+    switches = {
+        "amp": "compute in bfloat16, or float16 on older GPUs",
+        "compile": "use torch.compile",
+    }
+    for name, meaning in switches.items():
+        train.add_argument(
+            f"--{name}", action="store_true", default=argparse.SUPPRESS, help=meaning
+        )
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -91,7 +113,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     def command(name: str, does: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=does, description=does)
         sub.add_argument("--json", action="store_true", help="print only JSON on standard output")
-        if name != "info":
+        if name not in ("info", "export"):
             default = "cpu, cuda or cuda:N (default: a GPU if there is one)"
             sub.add_argument("--device", type=_device, default="auto", help=default)
         return sub
@@ -111,7 +133,12 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     evaluate.add_argument("--rotations", action="store_true", help="also turn the images, to ±60°")
     predict = command("predict", "classify pictures with a run's model")
     predict.add_argument("run", type=Path, metavar="RUN")
-    predict.add_argument("images", type=Path, nargs="+", metavar="IMAGE")
+    predict.add_argument(
+        "images", type=Path, nargs="+", metavar="PATH", help="a picture, or a folder of them"
+    )
+    export = command("export", "write a run's model as a file that runs without capsroute")
+    export.add_argument("run", type=Path, metavar="RUN")
+    export.add_argument("file", type=Path, metavar="FILE", help="ending in .onnx or .pt2")
     report = command("report", "draw runs as PNG figures")
     report.add_argument("runs", type=Path, nargs="+", metavar="RUN")
     report.add_argument("--out", type=Path, help="where to (default: figures, in the first RUN)")

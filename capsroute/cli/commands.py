@@ -16,7 +16,7 @@ from ..errors import UserError
 from ..models import CapsNet
 from ..ops.backend import backend_of
 from ..ops.methods import for_a_graph
-from ..training.loop import Recipe
+from ..training.recipe import Recipe
 from . import races
 
 Findings = dict[str, Any]
@@ -94,6 +94,7 @@ def bench(arguments: Namespace, console: Console) -> Findings:
     if backend_of(device).is_gpu:
         with console.status("Racing CapsNet's methods"), races.allowed(device), for_a_graph():
             CapsNet().to(device)(torch.rand(Recipe.batch_size, 1, 28, 28, device=device))
-        console.print("\nIn a CapsNet, the GPU's time for forward with backward:")
+        console.print()
+        console.print("In a CapsNet, the GPU's time for forward with backward:")
         result["methods"] = races.show(console)
     return result

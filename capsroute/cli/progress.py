@@ -7,7 +7,8 @@ from rich.console import Console
 from rich.progress import BarColumn, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bars
 
-from ..data.formats import Progress
+from ..data.parts import Progress
+from ..errors import printable
 
 
 @contextlib.contextmanager
@@ -23,7 +24,7 @@ def bar(console: Console) -> Iterator[Progress]:
             if what not in tasks:
                 if not tasks and console.is_terminal:
                     stack.enter_context(bars)
-                tasks[what] = bars.add_task(what, completed=done, total=total or None)
+                tasks[what] = bars.add_task(printable(what), completed=done, total=total or None)
             bars.update(tasks[what], completed=done)
 
         yield show

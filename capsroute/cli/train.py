@@ -1,70 +1,28 @@
-"""`capsroute train`: starting a run, or taking one up again."""
+"""`capsroute train`: the epochs, storing them, and what it says meanwhile."""
 
 import contextlib
-import dataclasses
+import functools
 import itertools
+import math
 import shlex
+import time
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-import psutil
-import torch
 from rich.console import Console
 
-from ..data import sources
+from ..data.sources import Dataset
 from ..errors import UserError
-from ..training import ranks, runs
-from ..training.loop import Metrics, Recipe, Trainer
-from . import races
+from ..training import board, memory, ranks, runs
+from ..training.description import Description
+from ..training.loop import Metrics, Trainer
+from . import preparation, races
+from .output import tell
 from .progress import bar
 
-
-def _settle(arguments: Namespace) -> tuple[Recipe, Path | None, runs.Description | None]:
-    """The recipe, the folder if one is settled, and the run in it that is to be resumed."""
-    names = (field.name for field in dataclasses.fields(Recipe))
-    given = {name: getattr(arguments, name) for name in names if name in arguments}
-    if "data" in given:
-        given["data"] = sources.absolute(given["data"])
-    out = arguments.out or (runs.newest() if arguments.resume else None)
-    if out is None or runs.is_vacant(out):
-        # With its options, one command line can serve a job's first start and every restart.
-        if arguments.resume and not given:
-            where = out or runs.DEFAULT_HOME
-            raise UserError(f"there is no run to resume in {where}; start it without --resume")
-        return Recipe(**given), out, None
-    if not arguments.resume or not (out / runs.DESCRIPTION).exists():
-        raise runs.taken(out)
-    stored = runs.read_description(out)
-    for name, value in given.items():
-        # Data may move; its checksum says whether it is the same.
-        if name != "data" and value != (was := getattr(stored.recipe, name)):
-            flag = name.replace("_", "-")
-            raise UserError(
-                f"{out} was started with --{flag} {was}, and cannot resume with {value}"
-            )
-    return dataclasses.replace(stored.recipe, **given), out, stored
-
-
-def _check_size(description: runs.Description, device: torch.device) -> None:
-    """Refuse images too small for the model, or so large that it could not be trained here."""
-    images = f"the images of {description.recipe.data}"
-    try:
-        with torch.device("meta"):
-            model = description.new_model()
-    except ValueError as error:
-        raise UserError(f"{images} are too small: {error}") from None
-    # Weights, gradients and Adam's two moments.
-    needed = 4 * sum(x.nbytes for x in model.parameters())
-    if device.type == "cuda":
-        available = torch.cuda.get_device_properties(device).total_memory
-    else:
-        available = psutil.virtual_memory().total
-    if needed > available:
-        raise UserError(
-            f"{images} are too large: a model for {description.config['image_shape']} needs over"
-            f" {needed / 1e9:,.0f} GB, and {device} has {available / 1e9:,.0f} GB; scale them down"
-        )
+# A run of more epochs than this stores only as many as keep storing to a tenth of its time.
+_ALWAYS_STORED = 20
 
 
 def _summary(metrics: Metrics) -> str:
@@ -79,61 +37,116 @@ def _summary(metrics: Metrics) -> str:
     )
 
 
+def _introduction(trainer: Trainer, dataset: Dataset, folder: Path) -> str:
+    team, (channels, height, width) = trainer.ranks, trainer.model.image_shape
+    where = f"{team.size} × {team.device.type}" if team.size > 1 else team.device
+    count, epochs = len(trainer.train.labels), trainer.recipe.epochs
+    return (
+        f"Training on {count:,} {'grey' if channels == 1 else 'colour'} images"
+        f" {'resized to' if dataset.resized else 'of'} {height}×{width}"
+        f" in {len(dataset.classes):,} classes, for {epochs:,} epoch{'s' * (epochs > 1)}"
+        f" on {where}, into {folder}"
+    )
+
+
 def _finish(
     trainer: Trainer,
     folder: Path,
-    description: runs.Description,
+    description: Description,
     metrics: list[Metrics],
+    log: board.Board | None,
     console: Console,
 ) -> None:
     """Train through the epochs that `metrics` lacks, and add them to it."""
-    team, count = trainer.ranks, len(trainer.train.labels)
-    where = f"{team.size} × {team.device.type}" if team.size > 1 else team.device
-    shape, classes = description.config["image_shape"], len(description.classes)
-    what = f"{count:,} images of {shape} in {classes} classes"
-    console.print(f"Training on {what}, on {where}, into {folder}", soft_wrap=True)
-    steps = trainer.recipe.epochs * trainer.steps_per_epoch
-    done = itertools.count(len(metrics) * trainer.steps_per_epoch + 1)
-    first = len(metrics) + 1
+    team, epochs = trainer.ranks, trainer.recipe.epochs
+    steps, done = (
+        epochs * trainer.steps_per_epoch,
+        itertools.count(len(metrics) * trainer.steps_per_epoch + 1),
+    )
+    first, due = len(metrics) + 1, -math.inf
+
+    def store() -> None:
+        nonlocal due
+        if log:
+            log.log(metrics[-1])
+        if (start := time.monotonic()) < due and epochs > max(len(metrics), _ALWAYS_STORED):
+            return
+        runs.record(folder, description, trainer.state(), metrics)
+        due = start + 10 * (time.monotonic() - start)
+        if log:
+            log.draw(len(metrics))
+        console.print(_summary(metrics[-1]), soft_wrap=True)
+
     with bar(console) as progress, races.allowed(team.device):
-        while len(metrics) < trainer.recipe.epochs:
-            last = trainer.epoch(len(metrics) + 1, lambda: progress("Steps", next(done), steps))
-            metrics.append(last)
-            team.on_first(lambda: runs.record(folder, description, trainer.state(), metrics))
+        while len(metrics) < epochs:
+            metrics.append(
+                trainer.epoch(len(metrics) + 1, lambda: progress("Steps", next(done), steps))
+            )
             if len(metrics) == first:
                 races.show(console)
-            console.print(_summary(last), soft_wrap=True)
+            team.on_first(store)
+
+
+def _warn_of_one_class(trainer: Trainer, dataset: Dataset) -> None:
+    if trainer.predicted.count_nonzero() == 1 < len(dataset.test.labels.unique()):
+        label = dataset.classes[int(trainer.predicted.argmax())]
+        tell(
+            f"the model predicts one class, {label!r}, for every test image, so it has not learnt;"
+            " try more --epochs or a lower --lr"
+        )
 
 
 def train(arguments: Namespace, console: Console) -> dict[str, Any]:
+    if arguments.tensorboard:
+        board.writer_class()
     with ranks.joined(arguments.device) as team, contextlib.ExitStack() as hold:
-        recipe, out, stored = team.on_first(lambda: _settle(arguments))
+        plan = team.on_first(lambda: preparation.plan(arguments, hold))
         with bar(console) as progress:
-            dataset = sources.load(recipe.data, progress)
-        description = stored or runs.Description.of(recipe, dataset)
-        if stored and stored.data_checksum != dataset.checksum():
-            raise UserError(f"{recipe.data} is not the data that {out} was started with")
-        _check_size(description, team.device)
-        torch.manual_seed(recipe.seed)
-        trainer = Trainer(description.new_model(), dataset, recipe, team)
+            dataset, description = preparation.load(plan, progress)
+        recipe, notes = description.recipe, list(dataset.notes)
+        share = math.ceil(min(recipe.batch_size, len(dataset.train.labels)) / team.size)
+        memory.check_size(description, share, team.device)
+        model, fresh = preparation.first_model(plan, description)
+        trainer = Trainer(model, dataset, recipe, team)
+        if fresh:
+            notes.append(
+                f"--init has no tensors that fit {', '.join(fresh)}, so these start afresh"
+            )
+        if recipe.validation and dataset.validation:
+            notes.append("left out the data's own validation set, since --validation makes one")
+
         metrics: list[Metrics] = []
-        if stored and out:
-            folder = out
-            state, metrics = team.on_first(lambda: runs.reopen(folder, hold))
-            if state:
-                trainer.restore(state)
-            del state
-            console.print(f"{folder} has finished {len(metrics)} of its {recipe.epochs} epochs")
+        if (stored := plan.stored) and plan.out:
+            folder, metrics, done = plan.out, stored.metrics, stored.epoch
+            if stored.has_checkpoint:
+                with runs.reading(folder / runs.CHECKPOINT):
+                    trainer.restore(stored.tensors)
+            team.on_first(functools.partial(runs.settle, folder, stored, recipe.data))
+            console.print(f"{folder} has finished {done} of its {recipe.epochs} epochs")
         else:
-            folder = team.on_first(lambda: runs.create(out, description, hold))
-        resume = f"capsroute train --resume --out {shlex.quote(str(folder))}"
+            folder, done = team.on_first(lambda: runs.create(plan.out, description, hold)), 0
+        if done == recipe.epochs:
+            return {"run": str(folder), "epochs": metrics}
+        plan = plan._replace(stored=None, origin=None)
+        del stored
+
+        console.print(_introduction(trainer, dataset, folder), soft_wrap=True)
+        log = None
+        if team.rank == 0:
+            for note in notes:
+                tell(note)
+            if arguments.tensorboard or (done and (folder / runs.BOARD).exists()):
+                log = board.Board(folder / runs.BOARD, trainer, done)
+                hold.callback(log.writer.close)
         try:
-            if len(metrics) < recipe.epochs:
-                _finish(trainer, folder, description, metrics, console)
+            _finish(trainer, folder, description, metrics, log, console)
         except KeyboardInterrupt:
-            raise KeyboardInterrupt(f"to go on from the last finished epoch: {resume}") from None
+            resume = f"capsroute train --resume --out {shlex.quote(str(folder))}"
+            raise KeyboardInterrupt(f"to go on from the last stored epoch: {resume}") from None
         except UserError as error:
             if not (folder / runs.CHECKPOINT).exists():
                 raise
             raise UserError(f"{error}; {folder} keeps its last good checkpoint") from None
+        if team.rank == 0:
+            _warn_of_one_class(trainer, dataset)
     return {"run": str(folder), "epochs": metrics}

@@ -2,6 +2,7 @@
 
 import hashlib
 import http.client
+import io
 import os
 import urllib.request
 from pathlib import Path
@@ -9,9 +10,15 @@ from typing import NamedTuple
 
 from .. import files
 from ..errors import UserError
-from .formats import IDX_FILES, Progress, find_idx, unpacked
+from . import idx
+from .parts import Progress
 
 TIMEOUT = 15
+IDX_FILES = {
+    f"{prefix}-{kind}-idx{rank}-ubyte": (split, kind)
+    for split, prefix in (("train", "train"), ("test", "t10k"))
+    for kind, rank in (("images", 3), ("labels", 1))
+}
 
 
 class Source(NamedTuple):
@@ -49,8 +56,12 @@ SOURCES = {
 }
 
 
-def _verify(content: bytes, checksum: str, source: object) -> None:
-    if hashlib.md5(unpacked(content, source), usedforsecurity=False).hexdigest() != checksum:
+def _verify(file: io.BufferedIOBase, checksum: str, source: object) -> None:
+    digest = hashlib.md5(usedforsecurity=False)
+    with file, idx.unpacking(file, source) as content:
+        while piece := content.read(1 << 20):
+            digest.update(piece)
+    if digest.hexdigest() != checksum:
         raise UserError(f"{source} has the wrong checksum")
 
 
@@ -71,7 +82,7 @@ def _download(name: str, target: Path, checksum: str, progress: Progress) -> Non
     for mirror in SOURCES[name].mirrors:
         try:
             content = _get(mirror + target.name, progress)
-            _verify(content, checksum, mirror + target.name)
+            _verify(io.BytesIO(content), checksum, mirror + target.name)
         except UserError as error:
             cause = error
         else:
@@ -82,18 +93,22 @@ def _download(name: str, target: Path, checksum: str, progress: Progress) -> Non
     )
 
 
+def _find(folder: Path, file: str) -> Path | None:
+    return idx.sets_in(folder).get("", {}).get(IDX_FILES[file])
+
+
 def fetch(name: str, progress: Progress) -> Path:
     """The folder of a data set, with every file there and true to its checksum."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "capsroute", name)
     for file, checksum in zip(IDX_FILES, SOURCES[name].checksums, strict=True):
-        if path := find_idx(folder, file):
+        if path := _find(folder, file):
             try:
-                _verify(path.read_bytes(), checksum, path)
+                _verify(path.open("rb"), checksum, path)
             except UserError as error:
                 raise UserError(f"{error}; delete it, and it is downloaded again") from None
             continue
         with files.locked(folder, wait=True):
             # Another rank may have fetched it meanwhile.
-            if not find_idx(folder, file):
+            if not _find(folder, file):
                 _download(name, folder / f"{file}.gz", checksum, progress)
     return folder

@@ -1,6 +1,7 @@
 """The CapsNet of Sabour, Frosst and Hinton (2017)."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +11,13 @@ from ..layers.capsules import CapsuleLinear, PrimaryCaps
 from ..layers.convolution import Convolution, in_fastest_layout
 from ..layers.decoder import Decoder
 from ..layers.losses import MarginLoss, class_lengths
+from ..layers.scaling import SPREAD, scaling
 from ..ops.backend import BackendName
 from ..ops.linear import capsule_linear
 from ..ops.tracing import exportable, fx_leaf
 from .classifier import Classifier, Couplings, Mosaic
 
 _KERNEL, _CHANNELS, _TYPES, _PRIMARY_DIM, _CLASS_DIM = 9, 256, 32, 8, 16
-# Two unpadded convolutions leave one position of an image this small.
-SMALLEST_SIDE = 2 * _KERNEL - 1
 RECONSTRUCTION_WEIGHT = 0.0005
 
 _margin_loss = MarginLoss()
@@ -43,8 +43,12 @@ class CapsNet(Classifier):
     """A convolution, primary capsules, routed class capsules and a decoder.
 
     `image_shape` is (channels, height, width). `dropout` acts on the first convolution's features.
-    `backend` governs every layer. `init_std` and `options` go to `CapsuleLinear`.
+    `backend` governs every layer. `init_std` and `options` go to `CapsuleLinear`. Given the
+    training images' `mean`, for each channel, and `std`, it scales its input by them.
     """
+
+    # Two unpadded convolutions leave one position of an image this small.
+    SMALLEST_SIDE = 2 * _KERNEL - 1
 
     def __init__(
         self,
@@ -53,18 +57,21 @@ class CapsNet(Classifier):
         r: int = 3,
         *,
         dropout: float = 0.0,
+        mean: Sequence[float] | None = None,
+        std: float = SPREAD,
         init_std: float | None = 0.01,
         backend: BackendName = "auto",
         **options: Any,
     ) -> None:
         super().__init__()
         self.image_shape, self.backend = tuple(image_shape), backend
-        if len(image_shape) != 3 or min(image_shape[1:]) < SMALLEST_SIDE:
+        if len(image_shape) != 3 or min(image_shape[1:]) < self.SMALLEST_SIDE:
             raise ValueError(
                 f"image_shape must be (channels, height, width) with sides of at least"
-                f" {SMALLEST_SIDE} pixels, got {self.image_shape}"
+                f" {self.SMALLEST_SIDE} pixels, got {self.image_shape}"
             )
-        rows, columns = ((side - SMALLEST_SIDE) // 2 + 1 for side in image_shape[1:])
+        rows, columns = ((side - self.SMALLEST_SIDE) // 2 + 1 for side in image_shape[1:])
+        self.scaling = scaling(mean, std)
         self.features = nn.Sequential(
             Convolution(image_shape[0], _CHANNELS, _KERNEL, backend=backend),
             nn.ReLU(),
@@ -87,9 +94,15 @@ class CapsNet(Classifier):
 
     def forward(self, images: Tensor, labels: Tensor | None = None) -> CapsNetOutput:
         """Classify images [B, *image_shape]. The decoder draws `labels`, or the predicted class."""
-        features = self.features(_prepared(images, self.image_shape, self.backend))
-        capsules = self.class_capsules(self.primary(features))
+        capsules = self.class_capsules(self._primary_capsules(images))
         return _output(capsules, self.decoder(capsules, labels))
+
+    def classify(self, images: Tensor) -> Tensor:
+        return class_lengths(self.class_capsules(self._primary_capsules(images)))
+
+    def _primary_capsules(self, images: Tensor) -> Tensor:
+        scaled = self.scaling(_checked(images, self.image_shape))
+        return self.primary(self.features(in_fastest_layout(scaled, self.backend)))
 
     @staticmethod
     def arguments(
@@ -131,7 +144,7 @@ class CapsNet(Classifier):
 
     def _couplings(self, image: Tensor) -> Couplings:
         """An image's couplings after each iteration, with inputs sorted by the winning class's."""
-        layer, primary = self.class_capsules, self.primary(self.features(image[None]))
+        layer, primary = self.class_capsules, self._primary_capsules(image[None])
         keywords = dict(bias=layer.bias, return_couplings=True, **layer.options)
         routed = [capsule_linear(primary, layer.weight, r + 1, **keywords) for r in range(layer.r)]
         capsules, last = routed[-1]
@@ -140,8 +153,8 @@ class CapsNet(Classifier):
 
 
 @fx_leaf
-def _prepared(images: Tensor, image_shape: tuple[int, ...], backend: BackendName) -> Tensor:
+def _checked(images: Tensor, image_shape: tuple[int, ...]) -> Tensor:
     if images.shape[1:] != image_shape:
         wanted = ", ".join(map(str, image_shape))
         raise ValueError(f"images must be [B, {wanted}], got {list(images.shape)}")
-    return in_fastest_layout(images, backend)
+    return images

@@ -1,6 +1,6 @@
 """What the trainer and the report ask of a model."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
@@ -26,7 +26,12 @@ class Couplings(NamedTuple):
 class Classifier(nn.Module):
     """`model(images, labels=None)` gives a named tuple with `lengths` [B, classes]."""
 
+    SMALLEST_SIDE: ClassVar[int]
     image_shape: tuple[int, ...]
+
+    def classify(self, images: Tensor) -> Tensor:
+        """The `lengths` alone, without any work that only training needs."""
+        return self(images).lengths
 
     @staticmethod
     def arguments(

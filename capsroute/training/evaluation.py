@@ -1,39 +1,48 @@
 """What a model makes of labelled images."""
 
-import torch
-from torch import Tensor, nn
+from collections.abc import Iterator
 
-from ..data.augmentation import rotate
+import torch
+from torch import Tensor
+
+from ..data.augmentation import Fill, rotate
 from ..data.sources import Split
+from ..models import Classifier
 from .ranks import Ranks
 
 ANGLES = tuple(range(-60, 61, 15))
 
 
 @torch.no_grad()
-def lengths(model: nn.Module, images: Tensor, batch_size: int, degrees: int = 0) -> Tensor:
-    """The lengths [N, classes] for images of bytes, turned by `degrees`, on the model's device."""
+def lengths(
+    model: Classifier, images: Tensor, batch_size: int, degrees: int = 0, fill: Fill = "edge"
+) -> Iterator[Tensor]:
+    """Each batch's lengths for images of bytes, turned by `degrees`, on the model's device."""
     model.eval()
     device = next(model.parameters()).device
-    batches = (batch.to(device) / 255 for batch in images.split(batch_size))
-    return torch.cat([model(rotate(x, degrees) if degrees else x).lengths for x in batches])
+    for batch in images.split(batch_size):
+        x = batch.to(device) / 255
+        yield model.classify(rotate(x, degrees, fill) if degrees else x)
 
 
-def confusion(model: nn.Module, split: Split, batch_size: int, degrees: int = 0) -> Tensor:
-    """Counts [true class, predicted class]."""
-    found = lengths(model, split.images, batch_size, degrees).cpu()
-    J = found.shape[1]
-    return torch.bincount(split.labels.cpu() * J + found.argmax(1), minlength=J * J).view(J, J)
+def predictions(
+    model: Classifier, images: Tensor, batch_size: int, degrees: int = 0, fill: Fill = "edge"
+) -> Tensor:
+    """Each image's class, on the images' device."""
+    found = [batch.argmax(1) for batch in lengths(model, images, batch_size, degrees, fill)]
+    return torch.cat(found).to(images.device)
 
 
-def accuracy(counts: Tensor) -> float:
-    return int(counts.trace()) / int(counts.sum())
+def accuracy(predicted: Tensor, labels: Tensor) -> float:
+    return int((predicted == labels).sum()) / len(labels)
 
 
-def shared_accuracy(model: nn.Module, split: Split, batch_size: int, ranks: Ranks) -> float:
-    """The accuracy on all of `split`, of which each rank looks at its share."""
+def shared_counts(
+    model: Classifier, split: Split, classes: int, batch_size: int, ranks: Ranks
+) -> tuple[int, Tensor]:
+    """How many images are right, and how many each class gets. Each rank looks at its share."""
     images, labels = map(ranks.share, split)
-    right = torch.zeros((), dtype=torch.long, device=ranks.device)
-    if len(labels):
-        right += (lengths(model, images, batch_size).argmax(1) == labels).sum()
-    return int(ranks.sum(right)) / len(split.labels)
+    predicted = predictions(model, images, batch_size) if len(labels) else labels
+    return int(ranks.sum((predicted == labels).sum())), ranks.sum(
+        predicted.bincount(minlength=classes)
+    )

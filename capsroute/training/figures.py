@@ -1,6 +1,7 @@
 """The figures of `capsroute report`."""
 
 import io
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,12 @@ from torch import Tensor
 
 from .. import files
 from ..data.sources import Split
+from ..errors import printable
 from ..models.classifier import Couplings, Mosaic
 from . import evaluation
 from .runs import Run
 
-MOST_CLASSES = 10
+MOST_CLASSES, MOST_CONFUSED, LONGEST_NAME = 10, 20, 24
 # A class may be called "$5", which is no formula.
 STYLE: Any = {
     "text.parse_math": False,
@@ -37,7 +39,12 @@ def _figure(width: float, height: float) -> Figure:
 def _names(runs: list[Run]) -> list[str]:
     short = [run.folder.absolute().name for run in runs]
     telling = len(set(short)) == len(runs) and not any(map(str.isdecimal, short))
-    return short if telling else [str(run.folder) for run in runs]
+    return [printable(name) for name in (short if telling else [run.folder for run in runs])]
+
+
+def _short(label: object) -> str:
+    name = printable(label)
+    return name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 1]}…"
 
 
 def _mosaic(axes: Axes, images: Tensor, across: list[str], down: list[str]) -> None:
@@ -89,21 +96,38 @@ def rotation_curves(runs: list[Run], angles: list[dict[int, float]]) -> Figure:
     return figure
 
 
-def confusion_matrix(counts: Tensor, classes: list[str]) -> Figure:
-    figure = _figure(6, 5.6)
+def confusion_matrix(predicted: Tensor, labels: Tensor, classes: list[str]) -> Figure:
+    """Of all the classes, or where there are many, of those that take part in the most mistakes."""
+    wrong = predicted != labels
+    title = f"{int(wrong.sum()):,} mistakes in {len(labels):,} test images"
+    involved = torch.cat([labels[wrong], predicted[wrong]]).bincount(minlength=len(classes))
+    shown = involved.argsort(descending=True, stable=True)[:MOST_CONFUSED].sort().values
+    if (count := len(shown)) < len(classes):
+        title += f"\nThe {count} most confused of {len(classes):,} classes"
+    inside = torch.isin(labels, shown) & torch.isin(predicted, shown)
+    rows, columns = (torch.searchsorted(shown, x[inside]) for x in (labels, predicted))
+    counts = (rows * count + columns).bincount(minlength=count * count).view(count, count)
+
+    figure = _figure(6.4, 6)
     axes = figure.subplots()
     # Coloured by mistakes alone, which the diagonal would outshine.
     mistakes = counts.clone().fill_diagonal_(0)
     most = max(1, int(mistakes.max()))
     axes.imshow(mistakes.numpy(), cmap="Reds", vmin=0, vmax=most)
-    if len(classes) <= 2 * MOST_CLASSES:
-        for row, column in counts.nonzero().tolist():
-            colour = "white" if mistakes[row, column] > 0.6 * most else "black"
-            count = str(int(counts[row, column]))
-            axes.text(column, row, count, ha="center", va="center", color=colour, size=8)
-        axes.set_xticks(range(len(classes)), classes, rotation=_slant(classes))
-        axes.set_yticks(range(len(classes)), classes)
-    title = f"{int(mistakes.sum()):,} mistakes in {int(counts.sum()):,} test images"
+    for row, column in counts.nonzero().tolist():
+        colour = "white" if mistakes[row, column] > 0.6 * most else "black"
+        axes.text(
+            column,
+            row,
+            str(int(counts[row, column])),
+            ha="center",
+            va="center",
+            color=colour,
+            size=8,
+        )
+    names = [classes[index] for index in shown]
+    axes.set_xticks(range(count), names, rotation=_slant(names))
+    axes.set_yticks(range(count), names)
     axes.set(title=title, xlabel="Predicted", ylabel="True")
     return figure
 
@@ -116,6 +140,8 @@ def mosaic(content: Mosaic) -> Figure:
     figure = _figure(9, min(1.1 * len(content.rows), 4.4))
     axes = figure.subplots()
     _mosaic(axes, content.images, content.columns, content.rows)
+    if max(map(len, content.columns)) * len(content.columns) > 90:
+        axes.tick_params("x", rotation=90)
     axes.set(title=content.title, xlabel=content.across, ylabel=content.down)
     return figure
 
@@ -133,15 +159,15 @@ def heat_maps(content: Couplings, classes: list[str]) -> Figure:
     for r, (axes, c) in enumerate(zip(panels, couplings, strict=True), 1):
         heat = axes.imshow(c.T.numpy(), "RdBu_r", scale, aspect="auto", interpolation="nearest")
         axes.set(title=f"Iteration {r}", xlabel="Primary capsule, sorted", yticks=[])
-    if len(classes) <= 2 * MOST_CLASSES:
+    if len(classes) <= MOST_CONFUSED:
         panels[0].set_yticks(range(len(classes)), classes)
     figure.colorbar(heat, ax=panels, label="Coupling", extend="both")
     return figure
 
 
-def _of_run(run: Run, split: Split, counts: Tensor) -> Iterator[tuple[str, Figure]]:
-    classes = [str(label) for label in run.classes]
-    yield "confusion", confusion_matrix(counts, classes)
+def _of_run(run: Run, split: Split, predicted: Tensor) -> Iterator[tuple[str, Figure]]:
+    classes = [_short(label) for label in run.classes]
+    yield "confusion", confusion_matrix(predicted, split.labels, classes)
     # The first test image of each class: none is picked for its looks.
     labels = split.labels.unique()[:MOST_CLASSES]
     firsts = (split.labels == labels[:, None]).byte().argmax(1)
@@ -153,13 +179,17 @@ def _of_run(run: Run, split: Split, counts: Tensor) -> Iterator[tuple[str, Figur
 
 @torch.no_grad()
 def draw(
-    runs: list[Run], splits: list[Split], counts: list[dict[int, Tensor]], out: Path
+    runs: list[Run], splits: list[Split], predicted: list[dict[int, Tensor]], out: Path
 ) -> list[Path]:
-    """Write the runs' curves together, and each run's own figures. `counts` are by angle."""
-    angles = [{angle: evaluation.accuracy(c) for angle, c in found.items()} for found in counts]
-    with matplotlib.rc_context(STYLE):
+    """Write the runs' curves together, and each run's own figures. `predicted` is by angle."""
+    angles = [
+        {angle: evaluation.accuracy(p, split.labels) for angle, p in found.items()}
+        for found, split in zip(predicted, splits, strict=True)
+    ]
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
         figures = {"learning": learning_curves(runs), "rotations": rotation_curves(runs, angles)}
-        for number, (run, split, found) in enumerate(zip(runs, splits, counts, strict=True), 1):
+        for number, (run, split, found) in enumerate(zip(runs, splits, predicted, strict=True), 1):
             suffix = f"-{number}" if len(runs) > 1 else ""
             figures |= {name + suffix: figure for name, figure in _of_run(run, split, found[0])}
         for name, figure in figures.items():

@@ -1,4 +1,4 @@
-"""The training recipe: optimizer, schedule, and the loop over an epoch."""
+"""Training: the optimizer, schedule, and the loop over an epoch."""
 
 import math
 import time
@@ -16,31 +16,15 @@ from ..data.sources import Dataset, hold_out
 from ..errors import UserError
 from ..models import Classifier
 from . import graph
-from .evaluation import shared_accuracy
+from .evaluation import shared_counts
 from .precision import Precision
 from .ranks import Ranks
+from .recipe import Recipe
 
 WARMUP_STEPS = 30
 
 Metrics = dict[str, float]
 Objective = Callable[[Tensor, Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """Everything that decides a run's weights. The fields are the options of `capsroute train`."""
-
-    data: str = "mnist"
-    model: str = "capsnet"
-    epochs: int = 5
-    batch_size: int = 128
-    lr: float = 0.003
-    routing_iterations: int = 3
-    dropout: float = 0.0
-    validation: int = 0
-    seed: int = 0
-    amp: bool = False
-    compile: bool = False
 
 
 def make_optimizer(model: nn.Module, lr: float | Tensor = Recipe.lr) -> torch.optim.Optimizer:
@@ -100,12 +84,16 @@ class Trainer:
     """
 
     def __init__(self, model: Classifier, dataset: Dataset, recipe: Recipe, ranks: Ranks) -> None:
-        self.recipe, self.ranks = recipe, ranks
+        self.recipe, self.ranks, self.classes = recipe, ranks, len(dataset.classes)
         self.model = model.to(ranks.device)
         self.train, held = hold_out(dataset.train.to(ranks.device), recipe.validation)
         self.measured = {"test": dataset.test.to(ranks.device)}
         if recipe.validation:
             self.measured["validation"] = held
+        elif dataset.validation:
+            self.measured["validation"] = dataset.validation.to(ranks.device)
+        # Of the last epoch: each step's loss, and the test images that each class was given.
+        self.losses = self.predicted = torch.empty(0)
         self.steps_per_epoch = math.ceil(len(self.train.labels) / recipe.batch_size)
         # The collectives of several ranks have never been run inside a graph.
         recorder = graph.recorder_for(ranks.device) if ranks.size == 1 else None
@@ -133,7 +121,9 @@ class Trainer:
         return list(zip(*batches, strict=True))
 
     def batch(self, rows: Tensor, moves: Tensor) -> tuple[Tensor, Tensor]:
-        return shift(self.train.images[rows], moves) / 255, self.train.labels[rows]
+        return shift(self.train.images[rows] / 255, moves, self.recipe.fill), self.train.labels[
+            rows
+        ]
 
     def step(self, number: int, rows: Tensor, moves: Tensor) -> Tensor:
         """Take this rank's share of a step, and give the sum of its images' losses."""
@@ -158,9 +148,10 @@ class Trainer:
         start = time.perf_counter()
         torch.manual_seed(_seed(self.recipe.seed, epoch, 1 + self.ranks.rank))
         self.model.train()
-        total = torch.zeros((), device=self.ranks.device)
+        total, losses = torch.zeros((), device=self.ranks.device), []
         for number, step in enumerate(self.plan(epoch), (epoch - 1) * self.steps_per_epoch):
-            total += self.step(number, *step)
+            losses.append(self.step(number, *step))
+            total += losses[-1]
             on_step()
             # On a GPU, looking would make every step wait for the host.
             if total.is_cpu and not self.ranks.sum(total).isfinite():
@@ -172,9 +163,14 @@ class Trainer:
                 f" try an --lr below {self.recipe.lr:g}"
             )
         metrics = {"epoch": epoch, "train_loss": float(total) / len(self.train.labels)}
+        self.losses = self.ranks.sum(torch.stack(losses)).cpu() / self.recipe.batch_size
+        self.losses[-1] *= self.recipe.batch_size / len(step[0])
         for name, split in self.measured.items():
-            accuracy = shared_accuracy(self.model, split, self.recipe.batch_size, self.ranks)
-            metrics[f"{name}_accuracy"] = accuracy
+            right, predicted = shared_counts(
+                self.model, split, self.classes, self.recipe.batch_size, self.ranks
+            )
+            metrics[f"{name}_accuracy"] = right / len(split.labels)
+            self.predicted = predicted if name == "test" else self.predicted
         return {**metrics, "seconds": time.perf_counter() - start}
 
     def state(self) -> dict[str, Tensor]:

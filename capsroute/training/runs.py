@@ -1,72 +1,34 @@
 """The folder of a run.
 
-run.json is written first, and says how the run is made. After each epoch the checkpoint is
+run.json is written first, and says how the run is made. To store an epoch, the checkpoint is
 replaced, and only then the weights and the metrics, which follow from it: so a run that is killed
 between any two writes is repaired by writing those two again. A finished run drops its checkpoint.
 """
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import os
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from .. import files
-from ..data import framing
-from ..data.formats import Label
-from ..data.sources import Dataset
+from ..data.parts import Label
 from ..errors import UserError
-from ..models import MODELS, Classifier
-from .loop import Metrics, Recipe
+from ..models import Classifier
+from . import tensor_files
+from .description import Description
+from .loop import Metrics
+from .tensor_files import reading
 
-FORMAT = 1
 DESCRIPTION, METRICS = "run.json", "metrics.jsonl"
 WEIGHTS, CHECKPOINT = "model.safetensors", "checkpoint.safetensors"
+BOARD = "tensorboard"
 DEFAULT_HOME = Path("runs")
-
-
-@dataclass(frozen=True)
-class Description:
-    """How a run is made. `config` holds the arguments of the recipe's model."""
-
-    recipe: Recipe
-    config: dict[str, Any]
-    classes: list[Label]
-    framing: framing.Framing | None
-    data_checksum: int
-
-    @classmethod
-    def of(cls, recipe: Recipe, dataset: Dataset) -> "Description":
-        images = dataset.train.images
-        config = MODELS[recipe.model].arguments(
-            list(images.shape[1:]), len(dataset.classes), recipe.dropout, recipe.routing_iterations
-        )
-        return cls(recipe, config, dataset.classes, framing.measure(images), dataset.checksum())
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any], source: Path) -> "Description":
-        if fields["format"] != FORMAT:
-            raise UserError(
-                f"{source} has format {fields['format']!r}, but this capsroute reads only {FORMAT};"
-                " upgrade it"
-            )
-        frame = fields["framing"] and framing.Framing(**fields["framing"])
-        recipe = Recipe(**fields["recipe"])
-        return cls(recipe, fields["config"], fields["classes"], frame, fields["data_checksum"])
-
-    def to_json(self, **more: Any) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self), **more}, indent=1)
-
-    def new_model(self) -> Classifier:
-        return MODELS[self.recipe.model](**self.config)
 
 
 @dataclass(frozen=True)
@@ -84,54 +46,40 @@ class Run:
         return self.description.classes
 
 
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-        raise UserError(f"{path} is damaged, or is not a capsroute run's ({cause})") from None
-
-
-def _write_tensors(path: Path, tensors: dict[str, Tensor], header: str) -> None:
-    # One key, since safetensors writes several in a random order.
-    files.write_whole(path, save(tensors, metadata={"capsroute": header}))
-
-
-def _read_tensors(path: Path) -> tuple[dict[str, Tensor], Description, dict[str, Any]]:
-    with _reading(path), safe_open(path, "pt") as file:
-        fields = json.loads(file.metadata()["capsroute"])
-        description, names = Description.from_json(fields, path), file.keys()
-        return {name: file.get_tensor(name) for name in names}, description, fields
-
-
 def read_metrics(folder: Path) -> list[Metrics]:
-    if not (path := folder / METRICS).exists():
-        return []
-    with _reading(path):
-        return [json.loads(line) for line in path.read_text().splitlines() if line]
+    """The lines up to the first that is cut or damaged. No model depends on them."""
+    metrics: list[Metrics] = []
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
+        for line in filter(None, (folder / METRICS).read_bytes().splitlines()):
+            fields = json.loads(line)
+            metrics.append(
+                {name: float(x) for name, x in fields.items()} | {"epoch": int(fields["epoch"])}
+            )
+    return metrics
 
 
 def read_description(folder: Path) -> Description:
-    with _reading(path := folder / DESCRIPTION):
-        return Description.from_json(json.loads(path.read_text()), path)
+    with reading(path := folder / DESCRIPTION):
+        return Description.from_fields(json.loads(path.read_bytes()), path)
+
+
+def _write_description(folder: Path, description: Description) -> None:
+    files.write_whole(folder / DESCRIPTION, json.dumps(description.fields(), indent=1).encode())
 
 
 def load_run(folder: str | os.PathLike[str]) -> Run:
-    """The model of a run's last finished epoch, with its class names and metrics."""
+    """The model of a run's last stored epoch, with its class names and metrics."""
     folder = Path(folder)
     if not (path := folder / WEIGHTS).is_file():
-        begun = (folder / DESCRIPTION).exists()
-        raise UserError(
-            f"{folder} {'has finished no epoch' if begun else 'is not a run folder'}: no {WEIGHTS}"
-        )
-    tensors, description, fields = _read_tensors(path)
-    with _reading(path):
-        # Not on the meta device, where drawing weights costs a second of importing dynamo.
-        with torch.random.fork_rng([]):
-            model = description.new_model()
-        model.load_state_dict(tensors)
-        return Run(folder, model.eval(), fields["epoch"], description, read_metrics(folder))
+        state = "has lost its weights" if has_begun(folder) else "has finished no epoch"
+        if not (folder / DESCRIPTION).exists():
+            state = "is not a run folder"
+        raise UserError(f"{folder} {state}: no {WEIGHTS}")
+    tensors, fields = tensor_files.read(path)
+    with reading(path):
+        description = Description.from_fields(fields, path)
+        model = description.model_of(tensors).eval()
+        return Run(folder, model, int(fields["epoch"]), description, read_metrics(folder))
 
 
 def newest() -> Path | None:
@@ -140,15 +88,26 @@ def newest() -> Path | None:
     return max((f for f in found if f.name.isdecimal()), key=lambda f: int(f.name), default=None)
 
 
+def has_begun(folder: Path) -> bool:
+    """Whether a run in `folder` ever stored an epoch."""
+    return any((folder / name).exists() for name in (CHECKPOINT, WEIGHTS, METRICS))
+
+
 def is_vacant(folder: Path) -> bool:
-    """Whether `folder` is absent, or holds only what a run leaves if killed as it begins."""
+    """Whether `folder` is absent, or holds only what a run leaves if it ends in its first epoch."""
     if not folder.is_dir():
         return not folder.exists()
-    return all(path.name in (files.LOCK, DESCRIPTION + files.PARTIAL) for path in folder.iterdir())
+    names = {path.name for path in folder.iterdir()}
+    leftovers = {files.LOCK, DESCRIPTION + files.PARTIAL}
+    if DESCRIPTION in names:
+        with contextlib.suppress(UserError):
+            read_description(folder)
+            leftovers |= {DESCRIPTION, CHECKPOINT + files.PARTIAL, BOARD}
+    return names <= leftovers
 
 
 def create(out: Path | None, description: Description, hold: contextlib.ExitStack) -> Path:
-    """Claim `out`, or a new one of runs/1, runs/2, and so on. No run is overwritten."""
+    """Claim `out`, or a new one of runs/1, runs/2, and so on. No stored epoch is overwritten."""
     first = int(last.name) + 1 if (last := newest()) else 1
     for folder in [out] if out else (DEFAULT_HOME / str(n) for n in itertools.count(first)):
         if not is_vacant(folder):
@@ -161,7 +120,7 @@ def create(out: Path | None, description: Description, hold: contextlib.ExitStac
             continue
         # Another run may have come and gone since the first look.
         if is_vacant(folder):
-            files.write_whole(folder / DESCRIPTION, description.to_json().encode())
+            _write_description(folder, description)
             return folder
     raise taken(folder)
 
@@ -175,30 +134,72 @@ def record(
     folder: Path, description: Description, state: dict[str, Tensor], metrics: list[Metrics]
 ) -> None:
     """Store a trainer's state after the last epoch in `metrics`."""
-    _write_tensors(folder / CHECKPOINT, state, description.to_json(metrics=metrics))
-    _publish(folder, description, state, metrics)
+    tensor_files.write(folder / CHECKPOINT, state, description.fields(metrics=metrics))
+    _publish(folder, description, _weights_in(state), metrics)
+
+
+def _weights_in(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix("model/"): x for key, x in state.items() if key.startswith("model/")}
 
 
 def _publish(
-    folder: Path, description: Description, state: dict[str, Tensor], metrics: list[Metrics]
+    folder: Path, description: Description, weights: dict[str, Tensor], metrics: list[Metrics]
 ) -> None:
-    weights = {
-        key.removeprefix("model/"): x for key, x in state.items() if key.startswith("model/")
-    }
-    _write_tensors(folder / WEIGHTS, weights, description.to_json(epoch=len(metrics)))
+    tensor_files.write(folder / WEIGHTS, weights, description.fields(epoch=len(metrics)))
     files.write_whole(folder / METRICS, "".join(f"{json.dumps(m)}\n" for m in metrics).encode())
     if len(metrics) == description.recipe.epochs:
         (folder / CHECKPOINT).unlink()
 
 
-def reopen(folder: Path, hold: contextlib.ExitStack) -> tuple[dict[str, Tensor], list[Metrics]]:
-    """Claim a run again. Give its trainer's state, if it has one, and its finished epochs."""
+class Stored(NamedTuple):
+    """What a run has stored: a trainer's state, or once it is finished, the weights alone."""
+
+    description: Description
+    tensors: dict[str, Tensor]
+    epoch: int
+    metrics: list[Metrics]
+    has_checkpoint: bool
+
+
+def _differences(edited: Description, stored: Description) -> list[str]:
+    ours, theirs = (dataclasses.asdict(d.recipe) | d.fields() for d in (edited, stored))
+    return [
+        name for name in theirs if ours[name] != theirs[name] and name not in ("data", "recipe")
+    ]
+
+
+def reopen(folder: Path, hold: contextlib.ExitStack) -> Stored:
+    """Claim a run that has begun, and check what it has stored. Nothing in it is changed."""
     hold.enter_context(files.locked(folder, wait=False))
-    if (folder / CHECKPOINT).exists():
-        state, description, fields = _read_tensors(folder / CHECKPOINT)
-        _publish(folder, description, state, fields["metrics"])
-        return state, fields["metrics"]
-    metrics = read_metrics(folder)
-    if (folder / WEIGHTS).exists() and len(metrics) < read_description(folder).recipe.epochs:
-        raise UserError(f"{folder} has lost its {CHECKPOINT}, so it cannot be resumed")
-    return {}, metrics
+    described, has_checkpoint = read_description(folder), (folder / CHECKPOINT).exists()
+    lost = UserError(f"{folder} has lost its {CHECKPOINT}, so it cannot be resumed")
+    if not (path := folder / (CHECKPOINT if has_checkpoint else WEIGHTS)).exists():
+        raise lost
+    tensors, fields = tensor_files.read(path)
+    with reading(path):
+        description = Description.from_fields(fields, path)
+        weights = _weights_in(tensors) if has_checkpoint else tensors
+        description.outline().load_state_dict(weights, assign=True)
+        metrics = fields["metrics"] if has_checkpoint else read_metrics(folder)
+        epoch = len(metrics) if has_checkpoint else fields["epoch"]
+    if changed := _differences(described, description):
+        raise UserError(
+            f"{folder / DESCRIPTION} has been edited: its {changed[0]} is not that of {path.name};"
+            f" undo that, or start a new run with --init {folder}"
+        )
+    if not has_checkpoint and epoch < description.recipe.epochs:
+        raise lost
+    return Stored(described, tensors, epoch, metrics, has_checkpoint)
+
+
+def settle(folder: Path, stored: Stored, data: str) -> Description:
+    """Repair a reopened run's files, and have them say where its data now is."""
+    description = stored.description.with_data(data)
+    moved = description != stored.description
+    if stored.has_checkpoint:
+        _publish(folder, description, _weights_in(stored.tensors), stored.metrics)
+    elif moved:
+        tensor_files.write(folder / WEIGHTS, stored.tensors, description.fields(epoch=stored.epoch))
+    if moved:
+        _write_description(folder, description)
+    return description

@@ -1,11 +1,14 @@
 """`capsroute info`, `check` and `bench`, and how every command meets a mistake."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 
 import pytest
 import torch
+from harness import ROOT
 
 from capsroute import check, cli, dynamic_routing
 from capsroute.bench import contenders, timing
@@ -29,7 +32,9 @@ def few_cases(monkeypatch):
 def test_check_passes(few_cases, capsys):
     assert main(["check", "--device", "cpu", "--json"]) == 0
     cases = json.loads(capsys.readouterr().out)["cases"]
-    assert cases == dict.fromkeys(CPU.module.instruction_sets(), 2)
+    assert cases == dict.fromkeys(CPU.module.instruction_sets(), 2) | {
+        "squash": len(check.SQUASH_CASES)
+    }
 
 
 def test_check_fails_on_a_wrong_kernel(few_cases, capsys, monkeypatch):
@@ -65,6 +70,8 @@ def test_bench_shows_each_kind_in_each_pass(capsys, monkeypatch):
         ("train --epochs 0", "--epochs"),
         ("train --lr nan", "--lr"),
         ("train --dropout 1", "--dropout"),
+        ("train --image-size 3by4", "--image-size"),
+        ("train --init nowhere", "is not a run folder"),
         ("train --data nowhere", "--data nowhere"),
         ("train --data sample --out /dev/null/run", "Not a directory"),
     ],
@@ -82,6 +89,22 @@ def test_a_kernel_that_runs_out_of_memory_gets_one_line(fused, capfd, monkeypatc
     monkeypatch.setitem(cli.COMMANDS, "info", lambda *_: dynamic_routing(votes))
     assert main(["info"]) == 2
     assert capfd.readouterr().err == "capsroute: out of memory; try a smaller shape or batch\n"
+
+
+@pytest.mark.parametrize("start", ["-m capsroute", "capsroute"])
+def test_ctrl_c_during_start_up_gets_one_line(start, tmp_path):
+    # A torch that is interrupted as it loads, and a script like the one that pip makes.
+    (tmp_path / "torch.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)")
+    (tmp_path / "capsroute").write_text("from capsroute.cli import main")
+    done = subprocess.run(
+        [sys.executable, *start.split(), "train", "--resume"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr) == (130, "capsroute: interrupted\n")
 
 
 def test_import_brings_in_only_torch():

@@ -4,18 +4,23 @@ import gzip
 import hashlib
 import http.server
 import os
+import struct
 import threading
+import tracemalloc
+import zipfile
 from pathlib import Path
 
 import digits
 import numpy as np
 import pytest
+import torch
 from digits import complaint, idx, train
 
-from capsroute.data import download, sources
-from capsroute.data.formats import IDX_FILES
+from capsroute.data import download, sizes, sources
+from capsroute.data.download import IDX_FILES as FILES
 from capsroute.errors import UserError
 
+IDX_FILES = list(FILES)
 ARRAYS = digits.arrays()
 X, Y = ARRAYS["x_train"], ARRAYS["y_train"]
 CONTENTS = dict(zip(IDX_FILES, map(idx, ARRAYS.values()), strict=True))
@@ -38,7 +43,7 @@ def write_idx(folder, spell=str, pack=bytes):
 
 
 def test_sample_is_the_start_of_mnist():
-    train, test, classes = digits.sample()
+    train, test, classes, *_ = digits.sample()
     assert (train.images.shape, test.images.shape) == ((5000, 1, 28, 28), (1000, 1, 28, 28))
     assert train.labels[:5].tolist() + test.labels[:5].tolist() == [5, 0, 4, 1, 9, 7, 2, 1, 0, 4]
     assert classes == list(range(10))
@@ -69,7 +74,7 @@ def test_idx_as_it_is_found(folder, spell, pack):
 def test_two_data_sets_in_one_folder_are_not_guessed_between():
     write_idx("set/MNIST/raw")
     write_idx("set/KMNIST/raw")
-    with pytest.raises(UserError, match="choose set/KMNIST/raw or set/MNIST/raw"):
+    with pytest.raises(UserError, match=r"name a file of one: set/KMNIST/raw/.* or set/MNIST/raw/"):
         sources.load("set")
 
 
@@ -83,9 +88,9 @@ def test_two_data_sets_in_one_folder_are_not_guessed_between():
         (0, idx(X[:0]), "is empty"),
         (0, gzip.compress(idx(X))[:-9], "cut short"),
         (0, idx(X[:19]), "19 images"),
-        (1, idx([*Y[:-1], 200]), "label 200, which is out of range"),
-        (2, idx(np.full((13, 18, 18), 255)), "test images of [1, 18, 18]"),
-        (3, idx([10] * 13), "test label 10"),
+        (1, idx([*Y[:-1], 200]), "label 200 just once, which is out of range"),
+        (0, idx(X) + b"!", "more values than"),
+        (3, idx([10] * 13), "the class 10, which is not one of the training"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -126,10 +131,117 @@ def test_idx_unpacked_into_folders_of_their_own():
     assert_is_the_digits(sources.load("set"))
 
 
-def test_images_too_large_for_memory_are_refused(capsys):
-    x = np.full((2, 3000, 3000), 255, "u1")
-    digits.save(x_train=x, x_test=x, y_train=[0, 9], y_test=[0, 9])
-    assert "too large: a model for [1, 3000, 3000] needs over" in complaint(capsys, train())
+@pytest.mark.parametrize("prefix", ["emnist-letters-", "qmnist-"])
+def test_idx_with_a_prefix(prefix):
+    Path("set").mkdir()
+    for split in ("train", "test"):
+        x, y = ARRAYS[f"x_{split}"], ARRAYS[f"y_{split}"]
+        labels = "idx1-ubyte", idx(y)
+        if prefix == "qmnist-":
+            rows = np.stack([y] + [y + 300] * 7, 1).astype(">i4")
+            labels = "idx2-int", struct.pack(">HBB2I", 0, 12, 2, *rows.shape) + rows.tobytes()
+        images = idx(x.swapaxes(1, 2) if "emnist" in prefix else x)
+        Path(f"set/{prefix}{split}-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
+        Path(f"set/{prefix}{split}-labels-{labels[0]}").write_bytes(labels[1])
+    assert_is_the_digits(sources.load("set"))
+    Path("set/other-train-images-idx3-ubyte").write_bytes(idx(X))
+    with pytest.raises(UserError, match="several data sets"):
+        sources.load("set")
+    assert_is_the_digits(sources.load(f"set/{prefix}test-images-idx3-ubyte.gz"))
+
+
+def test_a_file_that_outgrows_its_header_is_not_unpacked():
+    write_idx("set")
+    Path("set", IDX_FILES[0]).write_bytes(
+        gzip.compress(idx(X)) + 300 * gzip.compress(bytes(1 << 20))
+    )
+    tracemalloc.start()
+    with pytest.raises(UserError, match="more values than"):
+        sources.load("set")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5e6
+
+
+def test_an_array_too_large_for_memory_is_refused_from_its_header():
+    digits.save(x_train=None)
+    with zipfile.ZipFile("digits.npz", "a") as archive, archive.open("x_train.npy", "w") as file:
+        header = dict(descr="|u1", fortran_order=False, shape=(21, 10**6, 10**6))
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(UserError, match=r"x_train of digits\.npz is too large"):
+        sources.load("digits.npz")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "train_images train_labels test_images test_labels",
+        "X_train Y_train X_test Y_test",
+        "trainX trainY validX validY",
+    ],
+)
+def test_npz_with_other_keys_and_flat_rows(keys):
+    arrays = [x.reshape(len(x), -1) for x in ARRAYS.values()]
+    np.savez("set.npz", **dict(zip(keys.split(), arrays, strict=True)), extra=[1])
+    assert_is_the_digits(dataset := sources.load("set.npz"))
+    assert dataset.notes == ["left out the arrays extra of set.npz"]
+
+
+@pytest.mark.parametrize("axis", [1, 3], ids=["planes", "pixels"])
+def test_flat_colour_rows_in_either_order(axis):
+    np.savez("set.npz", x=np.stack([X, X // 2, 255 - X], axis).reshape(21, -1), y=Y % 2)
+    images = sources.load("set.npz").train.images
+    assert torch.equal(images[:, 2], 255 - images[:, 0])
+
+
+@pytest.mark.parametrize("kind", [str, bytes])
+def test_npz_with_names_as_labels(kind):
+    names = np.array(["odd", "even"]).astype(kind)
+    digits.save(y_train=names[1 - Y % 2], y_test=names[1 - ARRAYS["y_test"] % 2])
+    dataset = sources.load("digits.npz")
+    assert (dataset.classes, dataset.train.labels.tolist()) == (["even", "odd"], (Y % 2).tolist())
+
+
+def test_numbers_with_gaps_are_classes_by_themselves():
+    digits.save(y_train=100 * (1 + Y % 2), y_test=[200] * 13)
+    dataset = sources.load("digits.npz")
+    assert (dataset.classes, dataset.test.labels.tolist()) == ([100, 200], [1] * 13)
+
+
+def test_a_validation_set_is_measured(capsys):
+    digits.save(x_val=X[:4], y_val=Y[:4])
+    (epoch,) = digits.output(capsys, f"train {' '.join(digits.QUICK)} --model cnn")["epochs"]
+    assert 4 * epoch["validation_accuracy"] in range(5)
+
+
+def test_a_set_with_no_split_gets_a_fixed_stratified_one():
+    labels = np.repeat([0, 1, 2, 3], [50, 10, 2, 1])
+    np.savez(
+        "set.npz",
+        images=np.arange(63, dtype="u1")[:, None, None] + np.zeros((4, 4), "u1") + 99,
+        labels=labels,
+    )
+    dataset = sources.load("set.npz")
+    assert dataset.test.labels.tolist() == [0] * 10 + [1] * 2 + [2]
+    seen = torch.cat([dataset.train.images, dataset.test.images])[:, 0, 0, 0]
+    assert sorted(seen.tolist()) == list(range(99, 162))
+    assert dataset.checksum() == sources.load("set.npz").checksum()
+    assert dataset.notes == ["set.npz has no test set, so 13 of its images are held out as one"]
+
+
+@pytest.mark.parametrize(
+    ("given", "size"),
+    [
+        ([(28, 28)], (28, 28)),
+        ([(64, 64)], (64, 64)),
+        ([(100, 100)], (32, 32)),
+        ([(8, 8)], (32, 32)),
+        ([(30, 40), (3000, 4000), (9, 9)], (28, 37)),
+        ([(1, 900)], (17, 64)),
+    ],
+)
+def test_the_size_that_is_chosen(given, size):
+    assert sizes.choose(given, smallest=17) == size
 
 
 def test_colour_npz_has_its_channels_last():
@@ -143,17 +255,18 @@ def test_colour_npz_has_its_channels_last():
     ("changes", "cause"),
     [
         (dict(x_test=None), "has no x_test"),
-        (dict(y_train=Y.astype(object)), "cannot be read as plain arrays"),
-        (dict(y_train=Y.astype(str)), "must be numbers"),
+        (dict(y_train=Y.astype(object)), "holds Python objects"),
+        (dict(x_train=X.astype(str)), "must be numbers"),
         (dict(y_train=Y - 1), "has the label -1"),
         (dict(y_train=Y + 0.5), "whole numbers"),
-        (dict(y_train=Y * 10**12), "out of range"),
+        (dict(y_train=[*Y[:-1], 10**12]), "out of range"),
         (dict(y_train=0 * Y, y_test=[0] * 13), "only one class"),
-        (dict(x_train=X.reshape(21, -1)), "must be [N, H, W]"),
+        (dict(x_train=X.reshape(21, -1)[:, 1:]), "must be [N, H, W]"),
         (dict(x_train=X / 127.5 - 1), "runs from -1.0 to 1.0"),
         (dict(x_train=X * np.nan), "runs from nan"),
         (dict(x_train=X / 16), "is all but black: its brightest pixel is 16"),
         (dict(x_test=X[:0]), "is empty"),
+        (dict(train_images=X), "has both x_train and train_images"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,14 +1,20 @@
 """The recipe, and `capsroute train` on one process."""
 
+import itertools
+import re
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import digits
+import numpy as np
 import pytest
 import torch
 from digits import QUICK, complaint, metrics, output, train, trainer
 
+from capsroute.cli import main
 from capsroute.data import sources
-from capsroute.training import load_run, loop, runs
+from capsroute.training import load_run, loop, memory, recipe, runs
 
 pytestmark = pytest.mark.usefixtures("in_a_folder_with_digits")
 
@@ -59,11 +65,76 @@ def test_seed_decides_the_run_and_each_gets_a_fresh_folder():
 
 def test_options_that_the_data_cannot_meet(capsys):
     assert "leaves none of the 21" in complaint(capsys, train("--validation 21"))
-    digits.save(**{key: x[:, :16] for key, x in digits.arrays().items() if "x" in key})
-    line = complaint(capsys, train())
-    assert "digits.npz are too small" in line
-    assert "at least 17 pixels" in line
+    assert "sides of at least 17" in complaint(capsys, train("--image-size 16x20"))
+    assert "give a smaller --image-size" in complaint(capsys, train("--image-size 3000"))
     assert not Path("runs").exists()
+
+
+def test_a_batch_whose_activations_would_not_fit_is_refused(capsys, monkeypatch):
+    monkeypatch.setattr(memory, "memory_limit", lambda: 1.2e9)
+    assert "give a smaller --batch-size" in complaint(
+        capsys, train("--image-size 64 --batch-size 21")
+    )
+    monkeypatch.setattr(loop.Trainer, "epoch", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        train("--image-size 64 --batch-size 1")
+
+
+@pytest.mark.parametrize(("images", "epochs"), [(60_000, 5), (12_800, 5), (800, 72), (21, 500)])
+def test_a_small_set_gets_enough_steps(images, epochs):
+    assert recipe.enough_epochs(images, 128) == epochs
+
+
+def test_many_short_epochs_are_all_measured_but_not_all_stored(capsys, monkeypatch):
+    monkeypatch.setattr(recipe, "FEWEST_STEPS", 30)
+    # Each look at the clock takes a second.
+    monkeypatch.setattr(
+        "capsroute.cli.train.time", SimpleNamespace(monotonic=itertools.count().__next__)
+    )
+    assert (
+        main(["train", "--data", "digits.npz", "--model", "cnn", "--device", "cpu", "--out", "run"])
+        == 0
+    )
+    assert re.findall(r"Epoch (\d+)", capsys.readouterr().out) == ["1", "10", "19", "28", "30"]
+    assert [line["epoch"] for line in metrics("run")] == list(range(1, 31))
+
+
+LOOKS = {"bright": lambda x: 255 - x, "dim": lambda x: x // 16, "flat": lambda x: 170 + x // 20}
+
+
+@pytest.mark.parametrize("look", LOOKS)
+def test_a_capsnet_learns_whatever_the_brightness_and_contrast(look, capsys):
+    images, labels = digits.sample().train.only(digits.sample().train.labels < 3)
+    np.savez("looks.npz", x=LOOKS[look](images[:400, 0, 5:22, 5:22].numpy()), y=labels[:400])
+    printed = output(capsys, "train --data looks.npz --epochs 4 --batch-size 20 --device cpu")
+    assert printed["epochs"][-1]["test_accuracy"] > 0.85
+
+
+def test_a_run_that_predicts_one_class_says_so(capsys):
+    digits.save(x_test=digits.arrays()["x_test"][[0] * 13])
+    assert train("--model cnn") == 0
+    assert "the model predicts one class" in capsys.readouterr().err
+
+
+def test_tensorboard_gets_each_step_each_epoch_and_reconstructions(capsys, monkeypatch):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    assert train("--tensorboard --epochs 2 --out run") == 0
+    log = events.EventAccumulator("run/tensorboard").Reload()
+    losses, lines = log.Scalars("loss"), metrics("run")
+    assert [point.step for point in losses] == [1, 2, 3, 4, 5, 6]
+    assert np.average([point.value for point in losses[:3]], weights=[8, 8, 5]) == pytest.approx(
+        lines[0]["train_loss"]
+    )
+    assert [point.value for point in log.Scalars("accuracy/test")] == pytest.approx(
+        [line["test_accuracy"] for line in lines]
+    )
+    assert [(image.step, image.height) for image in log.Images("reconstructions")] == [
+        (3, 34),
+        (6, 34),
+    ]
+    capsys.readouterr()
+    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
+    assert "pip install tensorboard" in complaint(capsys, train("--tensorboard"))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])

@@ -69,6 +69,7 @@ def _convolve(
     return on_cpu.CONVOLVE.fused(options, x, weight)[0]
 
 
+@fx_leaf
 def in_fastest_layout(images: Tensor, backend: BackendName) -> Tensor:
     """`images` as channels-last if our methods may run on them, since they are faster so."""
     if not allows_kernels(backend) or not suit_kernels(images):
