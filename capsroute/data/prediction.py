@@ -11,7 +11,7 @@ from ..errors import UserError
 from . import pictures, sizes
 from .framing import Framing
 
-# A photograph is reduced to at most this many times the model's side before its subject is looked for.
+# A photograph is reduced to this many times the model's side, or less, to look for its subject.
 _WORKING_SCALE = 16
 
 

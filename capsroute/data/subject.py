@@ -53,7 +53,9 @@ def _strokes(light: np.ndarray) -> np.ndarray:
     noise = float(np.quantile(inner, 0.25))
     if inner.max() < FAINTEST + 4 * noise:
         return np.zeros_like(light)
-    return np.where(mirrored > mirrored.max() / 2, mirrored, inner) - noise
+    # Unlike a dim corner, such a stroke is as dark as the others.
+    as_dark = light > light.flat[inner.argmax()] - GRAIN * inner.max()
+    return np.where(as_dark & (mirrored > inner.max() / 2), mirrored, inner) - noise
 
 
 def _alone(ink: np.ndarray, level: float) -> np.ndarray:
