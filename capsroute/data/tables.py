@@ -5,6 +5,7 @@ import csv
 import functools
 import itertools
 import re
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -45,6 +46,16 @@ class _Columns(NamedTuple):
     width: int
     label: int | None
     pixels: list[int]
+    unused: list[str]  # titles
+
+
+def _in_order(titles: dict[int, str]) -> list[int] | None:
+    """The columns with titles of one numbered form, such as pixel7 or 3x12, if they are an image."""
+    forms = {k: re.sub(r"\d+", "0", title) for k, title in titles.items()}
+    usual = statistics.mode(forms.values())
+    found = [k for k in titles if forms[k] == usual]
+    found.sort(key=lambda k: list(map(int, re.findall(r"\d+", titles[k]))))
+    return found if len(found) >= _NARROWEST and channels_of_row(len(found)) else None
 
 
 def _columns(path: Path) -> _Columns | None:
@@ -59,6 +70,7 @@ def _columns(path: Path) -> _Columns | None:
         for k in range(len(titles))
         if any(cell.strip() for row in first for cell in row[k : k + 1])
     ]
+    width = used[-1] + 1
     inner = [titles[k] for k in used[2:-1]]
     # Pandas numbers the columns that have no names.
     counting = all(map(str.isdecimal, inner)) and set(np.diff(list(map(int, inner)))) == {1}
@@ -73,9 +85,10 @@ def _columns(path: Path) -> _Columns | None:
             {tuple(row[k : k + 1]) for row in first[header:]} for k in (used[0], used[-1])
         )
         label = used[-1] if len(start) == 1 < len(end) else used[0]
-    return _Columns(
-        first[0] if header else None, used[-1] + 1, label, [k for k in used if k != label]
-    )
+    others = {k: titles[k] for k in used if k != label}
+    pixels = (header and others and _in_order(others)) or list(others)
+    unused = [first[0][k] for k in others.keys() - pixels]
+    return _Columns(first[0] if header else None, width, label, pixels, unused)
 
 
 def _numbers(cells: list[str], place: str) -> np.ndarray:
@@ -88,23 +101,23 @@ def _numbers(cells: list[str], place: str) -> np.ndarray:
 
 
 def _part(path: Path, columns: _Columns, label: int) -> Part:
-    images, labels = [], []
+    images, labels, named = [], [], []
     with _rows(path) as rows:
         for line, row in rows:
             if row == columns.header:
                 continue
-            if len(row) < columns.width or any(
-                map(str.strip, row[max(columns.width, label + 1) :])
-            ):
+            if len(row) < columns.width or any(map(str.strip, row[columns.width :])):
                 raise UserError(f"line {line} of {path} has {len(row)} cells, not {columns.width}")
             if not (name := row[label].strip()):
                 raise UserError(f"line {line} of {path} has no label")
             labels.append(name)
+            named += [] if _NUMBER.fullmatch(name) else [f"line {line} of {path} has {name[:20]!r}"]
             images.append(_numbers([row[k] for k in columns.pixels], f"line {line} of {path}"))
     if not images:
         raise UserError(f"{path} is empty")
-    numbered = all(_NUMBER.fullmatch(name) for name in labels)
-    found = np.array([float(name.replace(",", ".")) for name in labels] if numbered else labels)
+    if 0 < 20 * len(named) < len(labels):
+        raise UserError(f"{named[0]} as its label, among labels that are numbers")
+    found = np.array([float(name.replace(",", ".")) for name in labels] if not named else labels)
     pixels = upright(as_pixels(np.stack(images), str(path)), path)
     return Part(pixels, as_labels(found, f"the labels of {path}"), str(path), str(path))
 
@@ -115,6 +128,7 @@ def parts(paths: list[Path], notes: list[str]) -> Parts:
     for path in paths:
         if (columns := _columns(path)) and columns.label is not None:
             readers[path.name] = functools.partial(_part, path, columns, columns.label)
+            notes += [f"left out the column {title!r} of {path}" for title in columns.unused]
         else:
             notes.append(f"left out {path}, which has no {'labels' if columns else 'images'}")
     return {split: readers[name] for split, name in by_role(readers, paths[0].parent).items()}

@@ -41,6 +41,9 @@ SAVED = {
     "by pandas": lambda table: text(
         [["", *range(290)], *([k, *row] for k, row in enumerate(table))]
     ),
+    "with sorted columns and a remark": lambda table: text(
+        [*(row[k] for k in np.argsort(TITLES)), "seen"] for row in [TITLES, *table]
+    ),
     "with the class last": lambda table: text([*row[1:], row[0]] for row in [TITLES, *table]),
 }
 
@@ -74,6 +77,7 @@ def test_a_competitions_unlabelled_files_are_named_and_left_out():
         (lambda row: [*row, "5"], "line 4 of set.csv has 291 cells"),
         (lambda row: [*row[:-1], "n/a"], "line 4 of set.csv has 'n/a' where a pixel should be"),
         (lambda row: ["", *row[1:]], "line 4 of set.csv has no label"),
+        (lambda row: ["#N/A", *row[1:]], "line 4 of set.csv has '#N/A' as its label"),
         (lambda row: [*row[:-1], "300"], "runs from 0.0 to 300.0"),
         (lambda row: ["\xe9", *row[1:]], 'save it as "CSV UTF-8"'),
     ],
