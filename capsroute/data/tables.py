@@ -50,7 +50,7 @@ class _Columns(NamedTuple):
 
 
 def _in_order(titles: dict[int, str]) -> list[int] | None:
-    """The columns with titles of one numbered form, such as pixel7 or 3x12, if they are an image."""
+    """The columns titled in one numbered form, such as pixel7 or 3x12, if they are an image."""
     forms = {k: re.sub(r"\d+", "0", title) for k, title in titles.items()}
     usual = statistics.mode(forms.values())
     found = [k for k in titles if forms[k] == usual]
