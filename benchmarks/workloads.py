@@ -123,6 +123,8 @@ SUITES: dict[str, dict[str, Workload]] = {
         "mnist:layer": Layer(SHAPES["mnist"], E=8),
         "one-image:layer": Layer(SHAPES["one-image"], E=8),
         "recommender:shared-layer": Layer(SHAPES["recommender"], E=64, shared=True),
+        "text:shared-layer": Layer((128, 200, 10, 16), E=256, shared=True),
+        "transformer:shared-layer": Layer((32, 128, 10, 16), E=768, shared=True),
     },
 }
 WORKLOADS = {name: workload for suite in SUITES.values() for name, workload in suite.items()}

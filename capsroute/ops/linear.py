@@ -8,7 +8,7 @@ from torch import Tensor
 from . import methods, microbatches, reference, routing, votes
 from .autograd import Operation, Tensors
 from .backend import BACKENDS, BackendName, check_same_device, is_fused
-from .options import Options, SoftmaxOver, check_options, real_dtype
+from .options import Options, SoftmaxOver, check_count, check_options, real_dtype
 from .tracing import fx_leaf
 
 
@@ -94,6 +94,9 @@ _ON_A_GPU = methods.Choice("the layer", Options, {"products": _by_products, "ker
 
 
 def _fused(options: Options, x: Tensor, weight: Tensor) -> Tensors:
+    if options.outputs is not None:
+        # These votes are only one row for each input.
+        return routing.route_fused(options, _all_votes(options, x, weight))
     if BACKENDS[x.device.type].fuses_layer:
         return _by_kernel(options, x, weight)
     if not methods.are_open(x.device):
@@ -109,6 +112,7 @@ def capsule_linear(
     weight: Tensor,
     r: int = 3,
     *,
+    outputs: int | None = None,
     bias: Tensor | None = None,
     logits: Tensor | None = None,
     mask: Tensor | None = None,
@@ -120,10 +124,15 @@ def capsule_linear(
 ) -> Any:
     """Route the votes `einsum("ijde,bie->bijd", weight, x)` without holding them all in memory.
 
-    `x` is [B, I, E]. `weight` is [I, J, D, E], or [1, J, D, E] to share it over the inputs. The
-    options are those of `dynamic_routing`, which also says what is returned.
+    `x` is [B, I, E]. `weight` is [I, J, D, E], or [1, J, D, E] to share it over the inputs. With
+    `outputs=J` it is [I or 1, 1, D, E], and all outputs share its votes. The options are those
+    of `dynamic_routing`, which also says what is returned.
     """
     shape = votes.check_factors(x, weight)
+    if outputs is not None:
+        if shape[2] != 1:
+            raise ValueError(f"outputs is for a weight [I or 1, 1, D, E], got {list(weight.shape)}")
+        shape = (*shape[:2], check_count("outputs", outputs), shape[3])
     dtype = votes.product_dtype(x)
     if x.dtype != dtype or weight.dtype != dtype:
         x, weight = x.to(dtype), weight.to(dtype)
@@ -131,6 +140,7 @@ def capsule_linear(
         x,
         shape,
         r=r,
+        outputs=None if outputs is None else shape[2],
         bias=bias,
         logits=logits,
         mask=mask,

@@ -117,6 +117,10 @@ def check_options(
     if logits is not None:
         logits = _broadcast_logits(_as_real("logits", logits, like), (B, I, J))
     if mask is not None:
+        check_dense("mask", mask)
+        if mask.is_floating_point() or mask.is_complex():
+            raise TypeError(f"mask must be bool or integers, got {mask.dtype}")
+        mask = mask if mask.dtype == torch.bool else mask != 0
         _check_companion("mask", mask, like, (torch.bool,))
         if mask.shape != (B, I):
             raise ValueError(f"mask must be [B, I] = {[B, I]}, got {list(mask.shape)}")

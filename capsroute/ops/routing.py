@@ -166,7 +166,7 @@ def dynamic_routing(
             through `expand`.
         bias: [J, D], added to each weighted sum before its squash.
         logits: Initial logits, broadcastable to [B, I, J]. `-inf` closes a route.
-        mask: Bool [B, I]. An input marked False is treated as absent.
+        mask: Bool or integers [B, I]. An input marked False or 0 is treated as absent.
         softmax_over: The axis over which couplings sum to 1.
         leaky: Add one more, constant zero logit to each softmax.
         detach: Let the votes get gradient from the last iteration only.

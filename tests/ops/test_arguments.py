@@ -62,7 +62,6 @@ BAD_ARGUMENTS = [
     ("mask", torch.ones(I, dtype=torch.bool), ValueError),
     ("mask", torch.ones(B, I, 1, dtype=torch.bool), ValueError),
     ("mask", torch.ones(B, I), TypeError),
-    ("mask", torch.ones(B, I, dtype=torch.uint8), TypeError),
     ("mask", torch.ones(B, I, dtype=torch.bool, device="meta"), ValueError),
     ("softmax_over", "input", ValueError),
     ("softmax_over", 1, ValueError),

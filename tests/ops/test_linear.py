@@ -177,6 +177,48 @@ def test_kernels_at_other_sizes(layout, instruction_set, sizes):
         verify(Case(sizes[:4], E=sizes[4], layout=layout, options=options))
 
 
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@pytest.mark.parametrize(
+    "options", [(), OPTIONS, *((option,) for option in OPTIONS), ("detach", "bias")], ids=str
+)
+@pytest.mark.parametrize(
+    "sizes", [(5, 150, 3, 16, 32), (3, 170, 4, 21, 19), (2, 130, 2, 40, 8)], ids=str
+)
+def test_a_shared_weight_with_many_inputs(instruction_set, options, sizes):
+    """These take the kernel that forms no votes."""
+    case = Case(sizes[:4], E=sizes[4], layout="shared", options=options, scale=0.2)
+    with INSTRUCTION_SETS[instruction_set]():
+        for changes in ({}, {"r": 1}, {"r": 4, "dtype": torch.float64}):
+            verify(replace(case, **changes))
+
+
+@pytest.mark.parametrize("wanted", range(4), ids=["x", "weight", "bias", "logits"])
+def test_one_gradient_alone_without_votes(wanted):
+    case = Case(
+        (3, 150, 3, 16),
+        E=32,
+        layout="shared",
+        options=("bias", "logits", "mask", "couplings"),
+        scale=0.2,
+    )
+    given = [x.requires_grad_(k == wanted) for k, x in enumerate(arguments(case))]
+    layers = Layer(case), Layer(case, "reference")
+    assert_close(*(torch.autograd.grad(f(*given)[0].cos().sum(), given[wanted]) for f in layers))
+
+
+@both_weights
+def test_outputs_that_share_their_votes_and_an_integer_mask(path, layout):
+    x, weight, bias, logits, mask = arguments(replace(SMALL, layout=layout), path)
+    found = []
+    for shared, keywords in (
+        (weight[:, :1], dict(outputs=J, mask=7 * mask.int(), backend="native")),
+        (weight[:, :1].expand_as(weight), dict(mask=mask, backend="reference")),
+    ):
+        v = capsule_linear(x, shared, bias=bias, logits=logits, **keywords)
+        found.append((v, torch.autograd.grad(v.cos().sum(), (x, weight, bias, logits))))
+    assert_close(*found)
+
+
 @pytest.mark.parametrize("axis", range(5))
 def test_an_empty_axis(device, axis):
     B, I, J, D, E = (0 if k == axis else 2 for k in range(5))
@@ -291,6 +333,7 @@ def test_dtypes_follow_the_einsum_under_autocast(path, dtype, given):
         ({"mask": torch.ones(B, I)}, "mask must"),
         ({"bias": torch.ones(J, E)}, "bias must"),
         ({"r": 0}, "r must"),
+        ({"outputs": J}, "outputs is for a weight"),
         ({"backend": "fast"}, "backend must"),
     ],
 )

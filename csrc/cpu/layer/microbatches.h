@@ -4,6 +4,7 @@
 
 #include "cpu/routing/sweep.h"
 #include "products.h"
+#include "projection.h"
 
 namespace capsroute::CAPSROUTE_SET {
 
@@ -116,10 +117,15 @@ class Microbatches {
   std::vector<Products<Real>> products_;  // one for each worker
 };
 
+template <typename Real>
+void solve_layer_as(const Layer& layer, Solve* route, const Threads& threads) {
+  if (is_faster_without_votes<Real>(layer)) return solve_without_votes<Real>(layer, threads);
+  Microbatches<Real>(layer, threads).solve(route);
+}
+
 void solve_layer(const Layer& layer, Solve* route, const Threads& threads) {
-  if (layer.routing.dtype == Dtype::kFloat64)
-    return Microbatches<double>(layer, threads).solve(route);
-  Microbatches<float>(layer, threads).solve(route);
+  const bool wide = layer.routing.dtype == Dtype::kFloat64;
+  (wide ? solve_layer_as<double> : solve_layer_as<float>)(layer, route, threads);
 }
 
 }  // namespace capsroute::CAPSROUTE_SET

@@ -6,28 +6,33 @@
 
 #include "couplings.h"
 #include "rule.h"
+#include "space.h"
 #include "votes.h"
 
 namespace capsroute::CAPSROUTE_SET {
 
-template <typename T>
+template <typename T, typename Space = VoteSpace>
 class Backward {
  public:
-  Backward(const Problem& p, Threads threads)
+  Backward(const Problem& p, Threads threads, Space& space)
       : p_(p),
+        space_(space),
         steps_(p.r - earliest_iteration(p)),
-        sweep_(p, threads),
+        sweep_(p, threads, 1 + Space::kProjects),
+        size_(p.J * sweep_.vectors),
+        output_size_(p.J * ceil_div(space.outputs.D, kLanes<Real>)),
         votes_(p, threads.count),
-        rule_(p),
+        rule_(space.outputs),
         grad_votes_(p, threads.count),
         couplings_(sweep_),
         routes_(sweep_, steps_ > 1 || p.over_inputs, 2 * steps_),
         spare_(sweep_, false),
-        capsules_{2, p.r, p.J, sweep_.vectors},
-        sums_{p.r, p.J, sweep_.vectors},
-        grad_outputs_{p.J, sweep_.vectors},
-        means_{p.over_inputs, p.J},
-        size_(p.J * sweep_.vectors) {}
+        capsules_{2, p.r, output_size_},
+        projected_{Space::kProjects, 2, p.r, size_},
+        partners_{Space::kProjects, 2, p.r, size_},
+        sums_{p.r, output_size_},
+        grad_outputs_{output_size_},
+        means_{p.over_inputs, p.J} {}
 
   void solve(int64_t sample) {
     sweep_.sample = sample;
@@ -36,18 +41,20 @@ class Backward {
     V* g = grad_outputs_.data();
     const Strided<3>& given = p_.grad_outputs;
     const T* upstream = given.data ? row_of<T>(given, sample, 0) : nullptr;
-    read_capsules(p_, upstream, given.stride[1], given.stride[2], g);
+    read_capsules(space_.outputs, upstream, given.stride[1], given.stride[2], g);
     for (int step = 0; step < steps_; ++step) {
       rule_.differentiate(sums(step), g, grad_sums(step));
-      const V* grad_query = sweep(step);
+      const V* grad_query = Space::kProjects ? sweep_projected(step) : sweep(step);
       if (step + 1 < steps_) rule_.take_query_gradient(iteration(step), grad_query, g);
     }
+    if constexpr (Space::kProjects)
+      space_.add_gradient(capsules_.data(), partners_.data(), terms());
     if (p_.grad_bias) {
-      add_steps(grad_sums(0), size_, g);
-      write_capsules<Real>(p_, p_.grad_bias, sample, g);
+      add_steps(grad_sums(0), output_size_, g);
+      write_capsules<Real>(space_.outputs, p_.grad_bias, sample, g);
     }
     sweep_.each_masked([&](int64_t i) {
-      grad_votes_.clear(sample, i);
+      if (p_.grad_votes.data) grad_votes_.clear(sample, i);
       if (p_.grad_logits) std::fill_n(row_of<Real>(grad_logits(), sample, i), p_.J, Real(0));
     });
   }
@@ -59,26 +66,52 @@ class Backward {
   // Step 0 undoes the last iteration. Each step has the routes c, gb and the capsules gs, q.
   int iteration(int step) const { return p_.r - 1 - step; }
   V* couplings(const Inputs& inputs, int step) const { return routes_[inputs] + 2 * step * p_.J; }
-  V* grad_sums(int step) const { return capsules_.data() + 2 * step * size_; }
-  V* query(int step) const { return step + 1 < p_.r ? grad_sums(step) + size_ : nullptr; }
-  V* sums(int step) const { return sums_.data() + step * size_; }
+  V* grad_sums(int step) const { return capsules_.data() + 2 * step * output_size_; }
+  V* query(int step) const { return step + 1 < p_.r ? grad_sums(step) + output_size_ : nullptr; }
+  V* sums(int step) const { return sums_.data() + step * output_size_; }
+  // The step's gs and then its q, in the sweeps' space.
+  V* swept(int step) const {
+    return Space::kProjects ? projected_.data() + 2 * step * size_ : grad_sums(step);
+  }
+  // The first iteration has no query, and with detach only the last c gs reaches the votes.
+  int terms() const { return p_.detach ? 1 : 2 * p_.r - 1; }
   Strided<3> grad_logits() const { return per_route(p_, p_.grad_logits); }
 
   void recall_forward(int64_t sample) {
-    const Real* saved = static_cast<const Real*>(p_.sums) + sample * p_.r * p_.J * p_.D;
-    for (int step = p_.r - 1; step >= 0; --step, saved += p_.J * p_.D) {
-      read_capsules(p_, saved, p_.D, 1, sums(step));
+    const int64_t D = space_.outputs.D;
+    const Real* saved = static_cast<const Real*>(p_.sums) + sample * p_.r * p_.J * D;
+    for (int step = p_.r - 1; step >= 0; --step, saved += p_.J * D) {
+      read_capsules(space_.outputs, saved, D, 1, sums(step));
       if (step > 0) rule_.apply(iteration(step), sums(step), query(step), query(step - 1));
     }
   }
 
-  // Gives the gradient of the step's query, unless the step is the final one.
-  const V* sweep(int step) {
+  // `sweep` on the input capsules. The weight's gradient pairs gs with the sum of c x, and q with
+  // its own gradient.
+  const V* sweep_projected(int step) {
+    if constexpr (Space::kProjects) {
+      space_.to_inputs(grad_sums(step), swept(step));
+      if (query(step)) space_.to_inputs(query(step), swept(step) + size_);
+      const bool mixes = space_.wants_gradient() && 2 * step < terms(), final = step + 1 == steps_;
+      const V* found = sweep(step, mixes);
+      V* const partners = partners_.data() + 2 * step * size_;
+      if (mixes) std::copy_n(found + size_, size_, partners);
+      if (final) return nullptr;
+      std::copy_n(found, size_, partners + size_);
+      // The step's sums are not needed again.
+      return space_.to_outputs(found, sums(step));
+    }
+    return nullptr;
+  }
+
+  // Gives the gradient of the step's query, unless the step is the final one. If it `mixes`, the
+  // sum of c u follows that.
+  const V* sweep(int step, bool mixes = false) {
     const int64_t J = p_.J;
     const bool final = step + 1 == steps_;
     const bool wants_gb = !final || p_.grad_logits;
-    couplings_.start(votes_, query(step));
-    const bool reads_votes = wants_gb || couplings_.reads_votes();
+    couplings_.start(votes_, query(step) ? swept(step) + size_ : nullptr);
+    const bool reads_votes = wants_gb || mixes || couplings_.reads_votes();
     // Over the inputs, the softmax's gradient needs a sum that only a whole sweep can give.
     const bool in_columns = p_.over_inputs && wants_gb;
     if (in_columns) {
@@ -87,14 +120,18 @@ class Backward {
         for (int64_t j = 0; j < J; ++j) partial[j] += c[j] * c[J + j];
       });
     }
-    return sweep_.reduce(final ? 0 : size_, 0, Plus(), [&](const Inputs& inputs, V* partial) {
-      const Tile<Real> tile = reads_votes ? votes_.read(inputs) : Tile<Real>{};
-      if (!in_columns) differentiate_sums(inputs, tile, step, wants_gb);
-      V *c = couplings(inputs, step), *gb = c + J;
-      if (wants_gb) differentiate_softmax(c, gb);
-      if (final) return write_gradients(inputs);
-      tile.add_weighted(gb, partial);
-    });
+    return sweep_.reduce(mixes   ? 2 * size_
+                         : final ? 0
+                                 : size_,
+                         0, Plus(), [&](const Inputs& inputs, V* partial) {
+                           const Tile<Real> tile = reads_votes ? votes_.read(inputs) : Tile<Real>{};
+                           if (!in_columns) differentiate_sums(inputs, tile, step, wants_gb);
+                           V *c = couplings(inputs, step), *gb = c + J;
+                           if (wants_gb) differentiate_softmax(c, gb);
+                           if (mixes) tile.add_weighted(c, partial + size_);
+                           if (final) return write_gradients(inputs);
+                           tile.add_weighted(gb, partial);
+                         });
   }
 
   // Computes the couplings and, if wanted, their gradient, in the place of gb.
@@ -102,7 +139,7 @@ class Backward {
     V *c = couplings(inputs, step), *grad_c = c + p_.J;
     couplings_.compute(inputs, tile, c);
     if (!wanted) return c;
-    tile.dot(grad_sums(step), grad_c);
+    tile.dot(swept(step), grad_c);
     if (step == 0 && p_.grad_couplings.data) {
       V* given = spare_[inputs];
       gather<T>(p_.grad_couplings, inputs, p_.J, given);
@@ -125,8 +162,7 @@ class Backward {
   }
 
   void write_gradients(const Inputs& inputs) const {
-    // The first iteration has no query, and with detach only the last c gs reaches the votes.
-    grad_votes_.assign(inputs, routes_[inputs], capsules_.data(), p_.detach ? 1 : 2 * p_.r - 1);
+    if (p_.grad_votes.data) grad_votes_.assign(inputs, routes_[inputs], swept(0), terms());
     if (p_.grad_logits) {
       add_steps(routes_[inputs] + p_.J, p_.J, spare_[inputs]);
       scatter<Real>(grad_logits(), inputs, p_.J, spare_[inputs]);
@@ -142,15 +178,16 @@ class Backward {
   }
 
   const Problem& p_;
+  Space& space_;
   const int steps_;
   Sweep<Real> sweep_;
+  const int64_t size_, output_size_;  // vectors in J capsules of the sweeps, and of the outputs
   StoredVotes<T> votes_;
   const Rule<Real> rule_;
   const StoredGradient<T> grad_votes_;
   Couplings<Real> couplings_;
   const RouteStore<Real> routes_, spare_;
-  const Buffer<V> capsules_, sums_, grad_outputs_, means_;
-  const int64_t size_;  // vectors in J capsules
+  const Buffer<V> capsules_, projected_, partners_, sums_, grad_outputs_, means_;
 };
 
 }  // namespace capsroute::CAPSROUTE_SET

@@ -3,25 +3,29 @@
 
 #include "couplings.h"
 #include "rule.h"
+#include "space.h"
 #include "votes.h"
 
 namespace capsroute::CAPSROUTE_SET {
 
 // Votes and results are stored as T.
-template <typename T>
+template <typename T, typename Space = VoteSpace>
 class Forward {
  public:
-  Forward(const Problem& p, Threads threads)
+  Forward(const Problem& p, Threads threads, Space& space)
       : p_(p),
+        space_(space),
+        size_(p.J * ceil_div(space.outputs.D, kLanes<Real>)),
         sweep_(p, threads),
         votes_(p, threads.count),
-        rule_(p),
+        rule_(space.outputs),
         couplings_(sweep_),
         routes_(sweep_, false),
-        query_{p.J, sweep_.vectors},
-        bias_{p.bias.data != nullptr, p.J, sweep_.vectors} {
+        query_{size_},
+        bias_{p.bias.data != nullptr, size_},
+        projected_{Space::kProjects, size_ + p.J * sweep_.vectors} {
     if (const Real* bias = static_cast<const Real*>(p.bias.data)) {
-      read_capsules(p, bias, p.bias.stride[0], p.bias.stride[1], bias_.data());
+      read_capsules(space.outputs, bias, p.bias.stride[0], p.bias.stride[1], bias_.data());
     }
   }
 
@@ -32,7 +36,7 @@ class Forward {
     const V *query = nullptr, *bias = bias_.data();
     for (int t = 0; t < p_.r; ++t) {
       const bool last = t + 1 == p_.r;
-      couplings_.start(votes_, query);
+      couplings_.start(votes_, for_sweep(query));
       V* s = sweep_.sum([&](const Inputs& inputs, V* partial) {
         const Tile<Real> tile = votes_.read(inputs);
         V* c = routes_[inputs];
@@ -40,12 +44,13 @@ class Forward {
         tile.add_weighted(c, partial);
         if (last && couplings.data) scatter<T>(couplings, inputs, p_.J, c);
       });
-      for (int64_t k = 0; bias && k < p_.J * sweep_.vectors; ++k) s[k] += bias[k];
-      if (p_.sums) write_capsules<Real>(p_, p_.sums, sample * p_.r + t, s);
+      if constexpr (Space::kProjects) s = space_.to_outputs(s, projected_.data());
+      for (int64_t k = 0; bias && k < size_; ++k) s[k] += bias[k];
+      if (p_.sums) write_capsules<Real>(space_.outputs, p_.sums, sample * p_.r + t, s);
       rule_.apply(t, s, query, query_.data());
       query = query_.data();
     }
-    write_capsules<T>(p_, p_.outputs, sample, query);
+    write_capsules<T>(space_.outputs, p_.outputs, sample, query);
     if (couplings.data) {
       sweep_.each_masked(
           [&](int64_t i) { std::fill_n(row_of<T>(couplings, sample, i), p_.J, T{}); });
@@ -56,13 +61,22 @@ class Forward {
   using Real = RealOf<T>;
   using V = Vector<Real>;
 
+  const V* for_sweep(const V* query) {
+    if constexpr (Space::kProjects) {
+      if (query) return space_.to_inputs(query, projected_.data() + size_);
+    }
+    return query;
+  }
+
   const Problem& p_;
+  Space& space_;
+  const int64_t size_;  // vectors in the J output capsules
   Sweep<Real> sweep_;
   StoredVotes<T> votes_;
   const Rule<Real> rule_;
   Couplings<Real> couplings_;
   const RouteStore<Real> routes_;
-  const Buffer<V> query_, bias_;
+  const Buffer<V> query_, bias_, projected_;
 };
 
 }  // namespace capsroute::CAPSROUTE_SET

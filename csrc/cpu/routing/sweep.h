@@ -23,13 +23,14 @@ class Sweep {
   const int64_t blocks, tiles;
   int64_t sample = 0;
 
-  Sweep(const Problem& p, Threads threads)
+  // A sweep can reduce up to `depth` sets of capsules.
+  Sweep(const Problem& p, Threads threads, int depth = 1)
       : p(p),
         threads(threads),
         vectors(ceil_div(p.D, kWidth)),
         blocks(ceil_div(p.I, kBlock)),
         tiles(ceil_div(p.I, kWidth)),
-        partials_{blocks, p.J, vectors} {}
+        partials_{depth, blocks, p.J, vectors} {}
 
   // Calls visit(inputs, partial) for each tile of unmasked inputs, to combine something into the
   // `size` vectors of `partial`. Gives those of the whole sample, which last until the next sweep.
