@@ -22,8 +22,7 @@ def _files(paths: list[Path]) -> list[Path]:
     """A folder with no picture stays in the list, to get its own line."""
     files = []
     for path in paths:
-        walk = folders.Walk()
-        walk.entered.add(path.resolve())
+        walk = folders.Walk([path])
         files += (list(walk.pictures(path)) if path.is_dir() else []) or [path]
         for note in walk.notes():
             tell(note)

@@ -61,10 +61,14 @@ def plan(arguments: Namespace, hold: contextlib.ExitStack) -> Plan:
             where = out or runs.DEFAULT_HOME
             raise UserError(f"there is no run to resume in {where}; start it without --resume")
         return _new(given, out)
+    if arguments.resume and not described and runs.has_begun(out):
+        raise UserError(f"{out} has lost its {runs.DESCRIPTION}, so it cannot be resumed")
     if not arguments.resume or not described:
         raise runs.taken(out)
     stored = runs.reopen(out, hold)
     options = dataclasses.asdict(stored.description.recipe)
+    if "data" not in given:
+        sources.check_in_place(options["data"], out)
     started_with = options | {"image_size": stored.description.config["image_shape"][1:]}
     for name, value in given.items():
         # Data may move; its checksum says whether it is the same.
@@ -91,6 +95,10 @@ def load(plan: Plan, progress: Progress) -> tuple[sources.Dataset, Description]:
         raise UserError(f"--image-size must have sides of at least {smallest} for a {recipe.model}")
     channels = plan.origin.model.image_shape[0] if plan.origin else None
     dataset = sources.load(recipe.data, progress, sources.Wanted(size, channels, None, smallest))
+    if channels == 1:
+        dataset = dataset._replace(
+            notes=[*dataset.notes, "the model of --init is grey, so any colour is dropped"]
+        )
     if "epochs" not in plan.options:
         count = max(len(dataset.train.labels) - recipe.validation, 1)
         recipe = dataclasses.replace(recipe, epochs=enough_epochs(count, recipe.batch_size))

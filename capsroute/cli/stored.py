@@ -21,6 +21,8 @@ def _test_split(run: Run, name: str | None, progress: Progress) -> Split:
     description = run.description
     data = sources.absolute(name) if name else description.recipe.data
     own = data == description.recipe.data
+    if not name:
+        sources.check_in_place(data, run.folder)
     split, notes = sources.load_test(
         data, description.wanted(), description.data_checksum, own, progress
     )

@@ -23,6 +23,7 @@ from .progress import bar
 
 # A run of more epochs than this stores only as many as keep storing to a tenth of its time.
 _ALWAYS_STORED = 20
+_NAMED = 12
 
 
 def _summary(metrics: Metrics) -> str:
@@ -131,6 +132,10 @@ def train(arguments: Namespace, console: Console) -> dict[str, Any]:
         del stored
 
         console.print(_introduction(trainer, dataset, folder), soft_wrap=True)
+        names = ", ".join(map(str, dataset.classes[:_NAMED])) + ", …" * (
+            len(dataset.classes) > _NAMED
+        )
+        console.print(f"Classes: {names}", soft_wrap=True)
         log = None
         if team.rank == 0:
             for note in notes:

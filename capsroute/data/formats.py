@@ -27,18 +27,14 @@ def _of_folder(path: Path, notes: list[str]) -> Parts:
             return idx.parts(sets[0])
     entries = folders.visible(path)
     sheets = [entry for entry in entries if entry.suffix.lower() in tables.SUFFIXES]
-    inner = [entry for entry in entries if entry.is_dir()]
-    # An archive often unpacks into one folder more. A lone class has pictures in it.
-    alone = len(inner) == 1 and not sheets and not inner[0].is_symlink()
-    if (
-        alone
-        and role(inner[0].name) == "all"
-        and not any(map(folders.is_picture, folders.visible(inner[0])))
-    ):
-        return _of_folder(inner[0], notes)
+    if not sheets and (inner := folders.wrapped(path)) and role(inner.name) == "all":
+        return _of_folder(inner, notes)
     remarks: list[str] = []
     if sheets and (found := tables.parts(sheets, remarks)):
-        notes += [*remarks, *(f"left out the folder {folder}" for folder in inner)]
+        notes += [
+            *remarks,
+            *(f"left out the folder {folder}" for folder in folders.subfolders(path)),
+        ]
         return found
     if not (found := folders.parts(path, notes)):
         held = ", ".join(entry.name for entry in entries[:6]) or "nothing"

@@ -55,6 +55,10 @@ def parts(path: Path, notes: list[str]) -> Parts:
     images = by_role(
         (key for key in keys if set(words(key)) & _IMAGES and key not in labels.values()), path
     )
+    if not keys:
+        raise UserError(f"{path} holds no arrays; if it is an archive of pictures, unpack it")
+    if "train" in labels and "test" not in labels:
+        images.pop("test", None)
     for split in {*images, *labels} if images else ["train"]:
         for letter, kind in (("x", images), ("y", labels)):
             if split not in kind:

@@ -68,6 +68,11 @@ def absolute(data: str) -> str:
     return str(path.absolute()) if data not in NAMES and path.exists() else data
 
 
+def check_in_place(data: str, run: object) -> None:
+    if data not in NAMES and not Path(data).exists():
+        raise UserError(f"the data of {run} is no longer at {data}; give its new place with --data")
+
+
 def _parts(data: str, progress: Progress, notes: list[str]) -> Parts:
     """A lone validation set is "test". Where there is neither, the training set is "all"."""
     if data in NAMES:
@@ -125,7 +130,10 @@ def load(data: str, progress: Progress = lambda *_: None, wanted: Wanted = AS_IT
         FASHION_CLASSES if data == "fashion-mnist" else labels.classes_of(first)
     )
     splits = _splits(
-        parts, wanted._replace(size=size, classes=classes), "the training set's", progress
+        parts,
+        wanted._replace(size=size, classes=classes),
+        "the run's" if wanted.classes else "the training set's",
+        progress,
     )
     brightest = {
         parts[role].image_source: int(split.images.max()) for role, split in splits.items()
@@ -170,7 +178,8 @@ def load_test(
             f"{data} has changed since the run began, so the images that it held out are not"
             " known; give other images with --data"
         )
-    return split, notes
+    whole = f"{data} has no test set, so all of it is tested, with any image that was trained on"
+    return split, [*notes, whole]
 
 
 def hold_out(split: Split, count: int) -> tuple[Split, Split]:

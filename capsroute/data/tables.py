@@ -58,6 +58,19 @@ def _in_order(titles: dict[int, str]) -> list[int] | None:
     return found if len(found) >= _NARROWEST and channels_of_row(len(found)) else None
 
 
+def _is_like_a_pixel(rows: list[list[str]], column: int, neighbour: int) -> bool:
+    """A pixel never changes, or goes up and down with its neighbour. A label does neither."""
+    pairs = [
+        [row[k].strip() for k in (column, neighbour)]
+        for row in rows
+        if len(row) > max(column, neighbour)
+    ]
+    if not pairs or not all(_NUMBER.fullmatch(cell) for pair in pairs for cell in pair):
+        return False
+    own, other = np.array([_numbers(pair, "") for pair in pairs]).T
+    return bool(np.ptp(own) == 0 or (np.ptp(other) > 0 and np.corrcoef(own, other)[0, 1] > 0.5))
+
+
 def _columns(path: Path) -> _Columns | None:
     """What each column holds, or None if the file has no row as wide as an image."""
     with _rows(path) as rows:
@@ -79,14 +92,16 @@ def _columns(path: Path) -> _Columns | None:
     if header:
         used = [k for k in used if titles[k] not in _INDEX_TITLES]
     label = next((k for k in used if header and titles[k] in _LABEL_TITLES), None)
-    if label is None and not channels_of_row(len(used)):
-        # A corner pixel that never changes is no label.
-        start, end = (
-            {tuple(row[k : k + 1]) for row in first[header:]} for k in (used[0], used[-1])
-        )
-        label = used[-1] if len(start) == 1 < len(end) else used[0]
     others = {k: titles[k] for k in used if k != label}
-    pixels = (header and others and _in_order(others)) or list(others)
+    pixels = _in_order(others) if header and others else None
+    if label is None and pixels:
+        label = min(others.keys() - pixels, default=None)
+    elif label is None and len(used) > 2 and not channels_of_row(len(used)):
+        rest = first[header:]
+        last = _is_like_a_pixel(rest, *used[:2]) and not _is_like_a_pixel(rest, used[-1], used[-2])
+        label = used[-1] if last else used[0]
+    others = {k: title for k, title in others.items() if k != label}
+    pixels = pixels or list(others)
     unused = [first[0][k] for k in others.keys() - pixels]
     return _Columns(first[0] if header else None, width, label, pixels, unused)
 

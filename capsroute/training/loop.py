@@ -15,8 +15,7 @@ from ..data.augmentation import draw_shifts, shift
 from ..data.sources import Dataset, hold_out
 from ..errors import UserError
 from ..models import Classifier
-from . import graph
-from .evaluation import shared_counts
+from . import evaluation, graph
 from .precision import Precision
 from .ranks import Ranks
 from .recipe import Recipe
@@ -157,7 +156,9 @@ class Trainer:
             if total.is_cpu and not self.ranks.sum(total).isfinite():
                 break
         total = self.ranks.sum(total)
-        if not all(x.isfinite().all() for x in (total, *self.model.parameters())):
+        # Finite weights may still be so large that the next step would overflow.
+        (lengths,) = evaluation.lengths(self.model, self.train.images[:1], 1)
+        if not all(x.isfinite().all() for x in (total, lengths, *self.model.parameters())):
             raise UserError(
                 f"training diverged in epoch {epoch}: the loss or a weight is not finite;"
                 f" try an --lr below {self.recipe.lr:g}"
@@ -166,7 +167,7 @@ class Trainer:
         self.losses = self.ranks.sum(torch.stack(losses)).cpu() / self.recipe.batch_size
         self.losses[-1] *= self.recipe.batch_size / len(step[0])
         for name, split in self.measured.items():
-            right, predicted = shared_counts(
+            right, predicted = evaluation.shared_counts(
                 self.model, split, self.classes, self.recipe.batch_size, self.ranks
             )
             metrics[f"{name}_accuracy"] = right / len(split.labels)

@@ -74,6 +74,8 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
         state = "has lost its weights" if has_begun(folder) else "has finished no epoch"
         if not (folder / DESCRIPTION).exists():
             state = "is not a run folder"
+        if folder.is_file():
+            raise UserError(f"{folder} is a file; name the folder of its run")
         raise UserError(f"{folder} {state}: no {WEIGHTS}")
     tensors, fields = tensor_files.read(path)
     with reading(path):

@@ -1,5 +1,6 @@
 """Folders of pictures, as people have them."""
 
+import itertools
 import os
 import shutil
 import struct
@@ -11,6 +12,7 @@ import pytest
 import torch
 from digits import COLOURS, complaint, train
 
+from capsroute.cli import main
 from capsroute.data import sources
 
 # The tests of the kernels must be collectable where only torch is installed.
@@ -45,6 +47,21 @@ def test_splits_by_other_names(names):
     for old, new in zip(("train", "test"), names.split(), strict=True):
         os.renames(f"set/{old}", f"archive/set/{new}")
     assert sources.load("archive").checksum() == expected
+
+
+@pytest.mark.parametrize("layout", ["{name}/{split}", "seg_{split}/seg_{split}/{name}"])
+def test_splits_inside_classes_or_inside_one_more_folder(layout):
+    expected = sources.load("set").checksum()
+    for split, name in itertools.product(("train", "test"), COLOURS):
+        os.renames(f"set/{split}/{name}", "other/" + layout.format(split=split, name=name))
+    assert sources.load("other").checksum() == expected
+
+
+@pytest.mark.parametrize("out", ["runs/1", "mine"])
+def test_a_run_inside_its_data_is_no_class(monkeypatch, out):
+    monkeypatch.chdir("set/train")
+    assert train(f"--data . --model cnn --out {out}") == main(["report", out]) == 0
+    assert main(["evaluate", out]) == 0
 
 
 def test_classes_with_no_split_may_include_one_called_train():

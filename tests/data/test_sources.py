@@ -208,6 +208,11 @@ def test_numbers_with_gaps_are_classes_by_themselves():
     assert (dataset.classes, dataset.test.labels.tolist()) == ([100, 200], [1] * 13)
 
 
+def test_test_images_without_labels_are_named_and_left_out():
+    digits.save(y_test=None)
+    assert sources.load("digits.npz").notes[0] == "left out the arrays x_test of digits.npz"
+
+
 def test_a_validation_set_is_measured(capsys):
     digits.save(x_val=X[:4], y_val=Y[:4])
     (epoch,) = digits.output(capsys, f"train {' '.join(digits.QUICK)} --model cnn")["epochs"]

@@ -57,6 +57,16 @@ def test_a_table_as_it_is_saved(way):
         np.testing.assert_array_equal(read.squeeze().numpy(), written)
 
 
+@pytest.mark.parametrize("header", [[], [[*TITLES[1:], "diagnosis"]]], ids=["bare", "titled"])
+def test_a_last_column_of_labels_beside_bright_pixels(header):
+    table = [
+        [*(max(250 - k % 5 - int(x), 0) for x in row[1:]), k % 2]
+        for k, row in enumerate(rows("train"))
+    ]
+    Path("set.csv").write_text(text([*header, *table]))
+    assert sources.load("set.csv").classes == [0, 1]
+
+
 def test_a_competitions_unlabelled_files_are_named_and_left_out():
     Path("set/train.csv").write_text(text([TITLES, *rows("train"), *rows("test")]))
     Path("set/test.csv").write_text(text(row[1:] for row in [TITLES, *rows("test")]))

@@ -143,8 +143,9 @@ def test_non_finite_loss_keeps_the_last_checkpoint(capsys, monkeypatch):
     assert contents("run") == before
 
 
-def test_diverged_weights_are_not_saved(capsys):
-    assert "diverged in epoch 1" in complaint(capsys, train("--out run --lr 1e30"))
+@pytest.mark.parametrize("options", ["", "--model cnn --batch-size 21"], ids=["steps", "one step"])
+def test_diverged_weights_are_not_saved(capsys, options):
+    assert "diverged in epoch 1" in complaint(capsys, train(f"--out run --lr 1e30 {options}"))
     assert "has finished no epoch" in complaint(capsys, main(["evaluate", "run"]))
 
 
@@ -275,9 +276,11 @@ def test_another_programs_run_json_is_not_overwritten(capsys):
 
 
 @pytest.mark.parametrize("finished", [False, True])
-def test_moved_data_is_remembered(finished):
+def test_moved_data_is_remembered(finished, capsys):
     (train if finished else stop_in_second_epoch)(f"{CNN} --out run")
     os.rename("digits.npz", "moved.npz")
+    assert resume() == main(["evaluate", "run"]) == 2
+    assert capsys.readouterr().err.count("give its new place with --data") == 2
     assert resume("--out run --data moved.npz") == main(["evaluate", "run"]) == resume() == 0
 
 
