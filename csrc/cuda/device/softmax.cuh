@@ -51,10 +51,8 @@ struct Weights {
   }
 };
 
-// Whether a softmax can do without the maximum: e^30 * 1e15 leaves float32 room for any row's sum.
-template <typename Real>
-CAPSROUTE_DEVICE bool is_moderate(Real b, Real a) {
-  return std::fabs(b) < 30 && std::fabs(a) < Real(1e15);
-}
+// Within these a softmax can do without the maximum: e^30 * 1e15 leaves float32 room for any sum.
+constexpr int kModerateLogit = 30;
+constexpr double kModerateGradient = 1e15;
 
 }  // namespace capsroute::cuda

@@ -191,7 +191,9 @@ class Sweep {
   }
 
   CAPSROUTE_DEVICE static bool is_extreme(const Scores<float>& scores, int n) {
-    return scores.b[n] != kClosed<float> && !is_moderate(scores.b[n], scores.a[n]);
+    const bool moderate = std::fabs(scores.b[n]) < kModerateLogit &&
+                          std::fabs(scores.a[n]) < float(kModerateGradient);
+    return !moderate && scores.b[n] != kClosed<float>;
   }
 
   // Each sample's e = exp(b - top), and then each sample's e a.

@@ -25,7 +25,8 @@ class RowSoftmax {
       : map_(map) {
     CAPSROUTE_UNROLL
     for (int n = 0; n < kRows; ++n) {
-      const bool moderate = is_moderate(scores.b[n], scores.a[n]);
+      const bool moderate = std::fabs(scores.b[n]) < kModerateLogit &&
+                            std::fabs(scores.a[n]) < Real(kModerateGradient);
       need_top |= !moderate && (K::kNarrow || scores.b[n] != kClosed<Real>);
       top[n] = 0;
       e[n] = moderate_exp(scores.b[n]);
