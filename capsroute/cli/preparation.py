@@ -12,7 +12,7 @@ from ..data import sources
 from ..data.parts import Progress
 from ..errors import UserError
 from ..models import MODELS, Classifier
-from ..training import runs
+from ..training import memory, runs
 from ..training.description import Description
 from ..training.recipe import Recipe, enough_epochs
 
@@ -80,7 +80,9 @@ def plan(arguments: Namespace, hold: contextlib.ExitStack) -> Plan:
     return Plan(options | {"data": given.get("data", options["data"])}, out, stored)
 
 
-def load(plan: Plan, progress: Progress) -> tuple[sources.Dataset, Description]:
+def load(
+    plan: Plan, device: torch.device, progress: Progress
+) -> tuple[sources.Dataset, Description]:
     recipe = Recipe(**plan.options)
     if plan.stored:
         description = plan.stored.description.with_data(recipe.data)
@@ -93,6 +95,12 @@ def load(plan: Plan, progress: Progress) -> tuple[sources.Dataset, Description]:
     smallest = MODELS[recipe.model].SMALLEST_SIDE
     if size and min(size) < smallest:
         raise UserError(f"--image-size must have sides of at least {smallest} for a {recipe.model}")
+    if size:
+        # The least that any data could need, so that a hopeless size is refused before it is made.
+        least = MODELS[recipe.model].arguments(
+            [1, *size], 2, recipe.dropout, recipe.routing_iterations
+        )
+        memory.check_size(Description(recipe, least, [0, 1], None, 0), 1, device)
     channels = plan.origin.model.image_shape[0] if plan.origin else None
     dataset = sources.load(recipe.data, progress, sources.Wanted(size, channels, None, smallest))
     if channels == 1:

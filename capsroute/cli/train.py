@@ -103,7 +103,7 @@ def train(arguments: Namespace, console: Console) -> dict[str, Any]:
     with ranks.joined(arguments.device) as team, contextlib.ExitStack() as hold:
         plan = team.on_first(lambda: preparation.plan(arguments, hold))
         with bar(console) as progress:
-            dataset, description = preparation.load(plan, progress)
+            dataset, description = preparation.load(plan, team.device, progress)
         recipe, notes = description.recipe, list(dataset.notes)
         share = math.ceil(min(recipe.batch_size, len(dataset.train.labels)) / team.size)
         memory.check_size(description, share, team.device)

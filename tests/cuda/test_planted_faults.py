@@ -8,6 +8,8 @@ import pytest
 from emulator.build import CACHE, CSRC, build
 from harness import ROOT
 
+pytestmark = pytest.mark.faults
+
 ROUTING, LAYER = "routing/kernels_float32.cu", "layer/layer.cu"
 TRANSFORM, OUTLIERS = "convolution/transform.cu", "convolution/outliers.cu"
 SQUASH, MARGIN = "vectors/squash.cu", "vectors/margin.cu"
@@ -18,8 +20,8 @@ def path(name):
 
 
 ORDERS = "cuda/test_layer.py::test_no_order_of_threads_changes_a_bit"
-SPECTRAL = "cuda/test_convolution.py::test_small_values_and_gradients[emulated-an even kernel]"
-POISONED = "cuda/test_convolution.py::test_a_bad_value_spoils_only_its_windows[emulated-x-inf]"
+SPECTRAL = "cuda/test_conv_methods.py::test_small_values_and_gradients[emulated-an even kernel]"
+POISONED = "cuda/test_conv_methods.py::test_a_bad_value_spoils_only_its_windows[emulated-x-inf]"
 
 # For each source that is compiled again, and each of its faults: the file, the right text, the
 # wrong text, and a test that must notice.
@@ -97,7 +99,7 @@ FAULTS = {
             OUTLIERS,
             "  block_sync();\n",
             "",
-            "cuda/test_convolution.py::test_only_unsafe_samples_are_flagged[emulated]",
+            "cuda/test_conv_methods.py::test_only_unsafe_samples_are_flagged[emulated]",
         ),
         "one window too many": (OUTLIERS, "y >= i * s + k", "y > i * s + k", POISONED),
         "every sample added": (OUTLIERS, "return !call.flags[sample];", "return false;", POISONED),

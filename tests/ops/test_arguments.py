@@ -112,7 +112,7 @@ def test_a_tensor_subclass_stays_one(device):
 
 def operator_arguments(operator, device):
     tensors = Case(SHAPE, options=("bias", "logits", "mask", "couplings")).tensors(device)
-    values = {**tensors, "kept": torch.ones(B, 3, J, D, device=device), "r": 3, "outputs": None}
+    values = {**tensors, "sums": torch.ones(B, 3, J, D, device=device), "r": 3, "outputs": None}
     return {
         argument.name: values.get(argument.name, True) for argument in operator._schema.arguments
     }
@@ -171,4 +171,4 @@ def test_the_bare_forward_refuses_iterations_out_of_range(device, r):
 def test_the_bare_backward_refuses_broadcast_sums(device):
     good = operator_arguments(OPERATORS[1], device)
     with pytest.raises(RuntimeError, match="sums must be contiguous"):
-        OPERATORS[1](**{**good, "kept": good["kept"][:1].expand(B, 3, J, D)})
+        OPERATORS[1](**{**good, "sums": good["sums"][:1].expand(B, 3, J, D)})

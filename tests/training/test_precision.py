@@ -31,13 +31,14 @@ def test_a_gpu_has_bfloat16_from_capability_8(monkeypatch, capability, has):
 
 
 def test_float16_keeps_gradients_that_would_underflow(no_bfloat16):
-    def first_moment(one):
-        one.learn(*one.batch(*one.plan(1)[0]), weight=1e-6)
-        return one.state()["exp_avg/layers.0.weight"]
+    def first_moment(one, weight):
+        one.learn(*one.batch(*one.plan(1)[0]), weight=weight)
+        return one.state()["exp_avg/layers.0.weight"] / weight
 
     mixed, seen = trainer(model="cnn", amp=True), []
     mixed.model.layers.register_forward_hook(lambda *call: seen.append(call[2].dtype))
-    moment, expected = first_moment(mixed), first_moment(trainer(model="cnn"))
+    # Both in float16, whose rounding alone can change which pixel a pooling takes.
+    moment, expected = first_moment(mixed, 1e-6), first_moment(trainer(model="cnn", amp=True), 1e-2)
     assert seen == [torch.float16]
     assert (moment - expected).norm() < 0.05 * expected.norm()
 

@@ -48,7 +48,7 @@ def test_two_ranks_take_the_steps_that_one_takes():
     assert json.loads(result.stdout)["run"] == "runs/1"
     assert os.listdir("runs") == ["1"]
     assert metrics("runs/1")[0] == pytest.approx(metrics("one")[0], rel=1e-5)
-    start = trainer().model.state_dict()
+    start = dict(trainer().model.named_parameters())
     one, two = (load_file(f"{run}/model.safetensors") for run in ("one", "runs/1"))
     for name in start:
         assert (two[name] - one[name]).norm() < 0.01 * (one[name] - start[name]).norm(), name
