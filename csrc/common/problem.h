@@ -3,10 +3,13 @@
 
 #include <cstdint>
 
+// The second is for a template whose arguments run only on the device, where there is one.
 #ifdef __CUDACC__
 #define CAPSROUTE_INLINE __host__ __device__ __forceinline__
+#define CAPSROUTE_WHERE_CALLED __device__ __forceinline__
 #else
 #define CAPSROUTE_INLINE inline __attribute__((always_inline))
+#define CAPSROUTE_WHERE_CALLED CAPSROUTE_INLINE
 #endif
 
 namespace capsroute {

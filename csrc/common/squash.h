@@ -62,7 +62,7 @@ struct Squash {
 // Squash at a vector whose elements are s(k). `elements` has each(visit), which visits every k
 // that this thread holds; sum(term), over all k; and any(condition), over the threads that sum.
 template <typename Elements, typename S>
-CAPSROUTE_INLINE auto squash_at(const Elements& elements, S s) {
+CAPSROUTE_WHERE_CALLED auto squash_at(const Elements& elements, S s) {
   auto squares = elements.sum([&](int k) { return s(k) * s(k); });
   const auto scale = squaring_scale(squares);
   if (elements.any(scale != 1)) {
@@ -73,7 +73,7 @@ CAPSROUTE_INLINE auto squash_at(const Elements& elements, S s) {
 
 // Calls write(k, the gradient of s(k)), given the gradient g(k) of squash(s).
 template <typename Elements, typename S, typename G, typename Write>
-CAPSROUTE_INLINE void squash_gradient(const Elements& elements, S s, G g, Write write) {
+CAPSROUTE_WHERE_CALLED void squash_gradient(const Elements& elements, S s, G g, Write write) {
   const auto squash = squash_at(elements, s);
   const auto along = elements.sum([&](int k) { return squash.direction(s(k)) * g(k); });
   elements.each([&](int k) { write(k, squash.gradient(g(k), squash.direction(s(k)) * along)); });
