@@ -23,7 +23,7 @@ void sweep(const Job& job, const Stream& stream) {
   });
 }
 
-template <void (Capsule::*kStep)() const>
+template <Step kStep>
 void apply(const Job& job, const Stream& stream) {
   launch_kernel(rule_kernel<kStep>, Grid::covering(Capsule::threads(job), kRuleThreads), job,
                 stream);
@@ -32,7 +32,7 @@ void apply(const Job& job, const Stream& stream) {
 void forward(Job job, const Stream& stream) {
   for (job.t = 0; job.t < job.routing.r; ++job.t) {
     sweep<Pass::kForward>(job, stream);
-    apply<&Capsule::forward>(job, stream);
+    apply<Step::kForward>(job, stream);
   }
 }
 
@@ -58,10 +58,10 @@ void backward(Job job, const Stream& stream) {
     job.first_coupling = 1.0f / ((p.over_inputs ? p.I : p.J) + p.leaky);
   }
   const int earliest = earliest_iteration(p);
-  apply<&Capsule::restore>(job, stream);
+  apply<Step::kRestore>(job, stream);
   for (job.t = p.r - 1; job.t >= earliest; --job.t) {
     if (job.t > 0 || job.first_coupling == 0) sweep<Pass::kBackward>(job, stream);
-    if (job.t > earliest) apply<&Capsule::step_back>(job, stream);
+    if (job.t > earliest) apply<Step::kBack>(job, stream);
   }
   with_constant<2, 4>(job.plan.d_quads, [&](auto d) {
     with_constant<2, 4>(job.plan.e_quads, [&](auto e) {

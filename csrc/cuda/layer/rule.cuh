@@ -125,10 +125,15 @@ class Capsule {
   int sample_;
 };
 
-template <void (Capsule::*kStep)() const>
+enum class Step { kForward, kRestore, kBack };
+
+template <Step kStep>
 CAPSROUTE_KERNEL(kRuleThreads)
 void rule_kernel(CAPSROUTE_ARGUMENT const Job job) {
-  (Capsule(job).*kStep)();
+  const Capsule capsule(job);
+  if constexpr (kStep == Step::kForward) capsule.forward();
+  if constexpr (kStep == Step::kRestore) capsule.restore();
+  if constexpr (kStep == Step::kBack) capsule.step_back();
 }
 
 }  // namespace capsroute::cuda::layer
