@@ -1,6 +1,8 @@
-// The scalar part of squash and of its gradient, shared by the CPU and CUDA kernels.
+// The scalar part of squash, of unit(s) = s / |s| and of their gradients, shared by the CPU and
+// CUDA kernels.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 
 #include "problem.h"
@@ -9,6 +11,9 @@ namespace capsroute {
 
 template <typename Real>
 constexpr Real kLarge = Real(sizeof(Real) == 4 ? 0x1p80 : 0x1p600);
+
+template <typename Real>
+constexpr Real kSmallestNormal = Real(sizeof(Real) == 4 ? FLT_MIN : DBL_MIN);
 
 // What to multiply s by before squaring, given the plain sum of its squares: 1 unless that sum
 // is near overflow or underflow, and then a power of two, so that scaling rounds nothing.
@@ -24,7 +29,7 @@ CAPSROUTE_INLINE bool needs_scaling(Real plain_squares) {
   return (plain_squares > kLarge<Real>) | (plain_squares < 1 / kLarge<Real>);
 }
 
-// Squash at one s, from `squares`, the sum of the squares of `scale` * s.
+// Squash and unit at one s, from `squares`, the sum of the squares of `scale` * s.
 template <typename Real>
 struct Squash {
   Real scale;
@@ -42,7 +47,7 @@ struct Squash {
         factor((scale > 1 ? length : scaled_length * scale) /
                (scale > 1 ? 1 : scale * scale + squares)) {}
 
-  // An element of h = s / |s|, or 0 at s = 0. A true division: along an axis h is exactly 1.
+  // An element of h = unit(s), or 0 at s = 0. A true division: along an axis h is exactly 1.
   CAPSROUTE_INLINE Real direction(Real s) const {
     return scaled_length == 0 ? Real(0) : s * scale / scaled_length;
   }
@@ -51,6 +56,17 @@ struct Squash {
   // across and along h stay apart, since for long s the second is the smaller by |s|^2.
   CAPSROUTE_INLINE Real gradient(Real g, Real p) const {
     return factor * (g - p) + slope(factor, length) * p;
+  }
+
+  // The same for h in the place of v. Nothing along h is left, and at s = 0 nothing at all.
+  CAPSROUTE_INLINE Real unit_gradient(Real g, Real p) const {
+    return length == 0 ? Real(0) : (g - p) / length;
+  }
+
+  // 1 / |s|, for where a division of each element costs too much. A subnormal s, for which that
+  // could overflow, gives 0 as s = 0 does.
+  CAPSROUTE_INLINE Real inverse_length() const {
+    return length < kSmallestNormal<Real> ? Real(0) : scale / scaled_length;
   }
 
   // The derivative of |v| by |s|.
