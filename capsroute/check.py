@@ -19,8 +19,11 @@ from .ops.squash import squash_on
 
 Tensors = dict[str, Tensor]
 
-OPTIONS = ("bias", "logits", "mask", "inputs", "leaky", "detach", "couplings")
-_DIFFERENTIABLE = ("u_hat", "x", "weight", "bias", "logits")
+# The first keep the default rule, and the second change it. "cosine" overrides "unit".
+BASE_OPTIONS = ("bias", "logits", "mask", "inputs", "leaky", "detach", "couplings")
+RULES = ("unit", "cosine", "scaled", "replace", "unsquashed", "query")
+OPTIONS = (*BASE_OPTIONS, *RULES)
+_DIFFERENTIABLE = ("u_hat", "x", "weight", "bias", "logits", "query")
 
 
 def _stored_as(*order: int) -> Callable[[Tensor], Tensor]:
@@ -84,6 +87,10 @@ class Case:
             "softmax_over": "inputs" if "inputs" in self.options else "outputs",
             "leaky": "leaky" in self.options,
             "detach": "detach" in self.options,
+            "agreement": next((a for a in ("cosine", "unit") if a in self.options), "squash"),
+            "scale": 1.7 if "scaled" in self.options else 1.0,
+            "accumulate": "replace" not in self.options,
+            "squash": "unsquashed" not in self.options,
             "return_couplings": "couplings" in self.options,
             **({"outputs": self.shape[2]} if self.layout == "unexpanded" else {}),
         }
@@ -115,6 +122,8 @@ class Case:
                 made["x" if self.E else "u_hat"][~made["mask"]] = math.nan
         if "couplings" in self.options:
             made["grad_c"] = normal(B, I, J).to(self.dtype)
+        if "query" in self.options:
+            made["query"] = normal(B, J, D) / math.sqrt(max(D, 1))
         made = {name: x.to(device) for name, x in made.items()}
         return made if self.E else {**made, "u_hat": LAYOUTS[self.layout](made["u_hat"])}
 
@@ -225,12 +234,18 @@ _VARIANTS: tuple[dict[str, Any], ...] = (
     {"options": ("logits", "mask"), "layout": "unexpanded"},
     {"options": ("inputs", "detach"), "layout": "JBID", "dtype": torch.float16},
     {"options": _ALL_BUT_INPUTS, "dtype": torch.float64, "r": 2},
+    {"options": ("unit", "replace", "scaled", "logits"), "dtype": torch.bfloat16},
+    {"options": ("cosine", "query", "bias", "mask"), "layout": "BJID"},
+    {"options": ("query", "unsquashed", "scaled"), "r": 1},
+    {"options": OPTIONS, "layout": "unexpanded"},
 )
 CASES = (
     *(Case(shape, **variant) for shape in _SHAPES for variant in _VARIANTS),
     Case((37, 150, 10, 16), E=8),
     Case((19, 67, 5, 7), E=11, options=_ALL_BUT_INPUTS),
-    Case((5, 37, 4, 32), E=20, options=OPTIONS, layout="shared", dtype=torch.float64),
+    Case((5, 37, 4, 32), E=20, options=BASE_OPTIONS, layout="shared", dtype=torch.float64),
+    Case((19, 67, 5, 7), E=11, options=(*RULES, "logits", "mask")),
+    Case((3, 150, 3, 16), E=8, options=("unit", "scaled", "query", "mask"), layout="shared"),
     Case((3, 37, 4, 8), E=3, options=("mask",), layout="shared"),
 )
 
@@ -309,7 +324,8 @@ def check(device: torch.device | str = "cpu") -> Iterator[Outcome]:
                     continue
                 raise
             yield Outcome.of(path, case, shares)
-        if case.E and backend.is_gpu and fits_gpu_kernel(case.dtype, *case.shape[2:], case.E):
+        plain_layer = case.E and set(case.options).isdisjoint(RULES)
+        if plain_layer and backend.is_gpu and fits_gpu_kernel(case.dtype, *case.shape[2:], case.E):
             with methods.forced("kernel"):
                 shares = errors(case, device)
             yield Outcome.of("layer kernel", case, shares)

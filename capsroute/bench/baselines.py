@@ -81,6 +81,13 @@ def squash(s: Tensor) -> Tensor:
     return s * (length / (1 + length * length))
 
 
+_squash = squash  # for `route`, whose keyword hides the name
+
+
+def _lengths(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1).clamp_min(1e-12)
+
+
 def _softmax(b: Tensor, axis: int, leaky: bool) -> Tensor:
     if not leaky:
         return b.softmax(axis)
@@ -100,6 +107,11 @@ def route(
     softmax_over: str = "outputs",
     leaky: bool = False,
     detach: bool = False,
+    agreement: str = "squash",
+    scale: float = 1.0,
+    accumulate: bool = True,
+    squash: bool = True,
+    query: Tensor | None = None,
     return_couplings: bool = False,
 ) -> Routed:
     """`dynamic_routing` by one formulation. Votes [B, I, 1, D] serve every output of `logits`."""
@@ -108,6 +120,18 @@ def route(
     axis = inputs if softmax_over == "inputs" else 3 - inputs
     b = None if logits is None else logits.transpose(1, inputs)
     keep = None if mask is None else mask.unsqueeze(3 - inputs)
+    keys = sweeps.votes.detach() if detach else sweeps.votes
+    # Dividing the agreements moves fewer bytes than a normalised copy of the votes.
+    lengths = _lengths(keys) if agreement == "cosine" else None
+    afresh = None if b is None or accumulate else b.detach().masked_fill(b != -math.inf, 0)
+
+    def agree(b: Tensor | None, q: Tensor) -> Tensor:
+        found = sweeps.agree(keys, q if scale == 1 else scale * q)
+        found = found if lengths is None else found / lengths
+        return found if b is None else b + found
+
+    if query is not None:
+        b = agree(b, query.to(keys.dtype))
     for t in range(1, r + 1):
         u = sweeps.votes.detach() if detach and t < r else sweeps.votes
         if b is None and keep is None and t < r:
@@ -122,11 +146,11 @@ def route(
             else:
                 c = _softmax(b, axis, leaky) * keep
             s = sweeps.weigh(u, c)
-        v = squash(s if bias is None else s + bias)
+        s = s if bias is None else s + bias
         if t < r:
-            agreement = sweeps.agree(u, v)
-            b = agreement if b is None else b + agreement
-    v = v.to(u_hat.dtype)
+            q = _squash(s) if agreement == "squash" else s / _lengths(s)[..., None]
+            b = agree(b if accumulate else afresh, q)
+    v = (_squash(s) if squash else s).to(u_hat.dtype)
     return (v, c.transpose(1, inputs).to(u_hat.dtype)) if return_couplings else v
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..ops.backend import BackendName
 from ..ops.linear import capsule_linear
-from ..ops.options import SoftmaxOver
+from ..ops.options import Agreement, SoftmaxOver
 from ..ops.squash import squash_on
 from ..ops.tracing import fx_leaf
 from .convolution import Convolution
@@ -36,6 +36,10 @@ class CapsuleLinear(nn.Module):
         softmax_over: SoftmaxOver = "outputs",
         leaky: bool = False,
         detach: bool = False,
+        agreement: Agreement = "squash",
+        scale: float = 1.0,
+        accumulate: bool = True,
+        squash: bool = True,
         backend: BackendName = "auto",
     ) -> None:
         super().__init__()
@@ -52,6 +56,10 @@ class CapsuleLinear(nn.Module):
             "softmax_over": softmax_over,
             "leaky": leaky,
             "detach": detach,
+            "agreement": agreement,
+            "scale": scale,
+            "accumulate": accumulate,
+            "squash": squash,
             "backend": backend,
         }
         self.reset_parameters()
@@ -67,6 +75,7 @@ class CapsuleLinear(nn.Module):
         *,
         logits: Tensor | None = None,
         mask: Tensor | None = None,
+        query: Tensor | None = None,
         return_couplings: bool = False,
     ) -> Any:
         return capsule_linear(
@@ -76,6 +85,7 @@ class CapsuleLinear(nn.Module):
             bias=self.bias,
             logits=logits,
             mask=mask,
+            query=query,
             return_couplings=return_couplings,
             **self.options,
         )

@@ -8,7 +8,15 @@ from torch import Tensor
 from . import methods, microbatches, reference, routing, votes
 from .autograd import Operation, Tensors
 from .backend import BACKENDS, BackendName, check_same_device, is_fused
-from .options import Options, SoftmaxOver, check_count, check_options, real_dtype
+from .options import (
+    Agreement,
+    Options,
+    SoftmaxOver,
+    check_count,
+    check_options,
+    has_plain_rule,
+    real_dtype,
+)
 from .tracing import fx_leaf
 
 
@@ -28,7 +36,7 @@ def _operation(name: str) -> Operation:
         operands=("x", "weight"),
         results=("v", "c"),
         kept=("sums",),
-        differentiable=("x", "weight", "bias", "logits"),
+        differentiable=("x", "weight", "bias", "logits", "query"),
         plain=_plain,
     )
 
@@ -55,11 +63,10 @@ def _fake_backward(
     grad_c: Tensor | None,
     want_x: bool,
     want_weight: bool,
-    want_bias: bool,
-    want_logits: bool,
+    *wanted: bool,
 ) -> Tensors:
     _, *grads = routing.fake_backward(
-        options, _fake_votes(x, weight), sums, grad_v, grad_c, True, want_bias, want_logits
+        options, _fake_votes(x, weight), sums, grad_v, grad_c, True, *wanted
     )
     grad_x = x.new_empty(x.shape if want_x else (0,))
     return grad_x, x.new_empty(weight.shape if want_weight else (0,)), *grads
@@ -101,7 +108,7 @@ def _fused(options: Options, x: Tensor, weight: Tensor) -> Tensors:
         return _by_kernel(options, x, weight)
     if not methods.are_open(x.device):
         return _by_products(options, x, weight)
-    fits = fits_gpu_kernel(x.dtype, *weight.shape[1:])
+    fits = has_plain_rule(options) and fits_gpu_kernel(x.dtype, *weight.shape[1:])
     method = _ON_A_GPU.pick(("kernel",) if fits else (), options, x, weight)
     return _ON_A_GPU.methods[method](options, x, weight)
 
@@ -119,6 +126,11 @@ def capsule_linear(
     softmax_over: SoftmaxOver = "outputs",
     leaky: bool = False,
     detach: bool = False,
+    agreement: Agreement = "squash",
+    scale: float = 1.0,
+    accumulate: bool = True,
+    squash: bool = True,
+    query: Tensor | None = None,
     return_couplings: bool = False,
     backend: BackendName = "auto",
 ) -> Any:
@@ -147,6 +159,11 @@ def capsule_linear(
         softmax_over=softmax_over,
         leaky=leaky,
         detach=detach,
+        agreement=agreement,
+        scale=scale,
+        accumulate=accumulate,
+        squash=squash,
+        query=query,
         return_couplings=return_couplings,
     )
     if is_fused(backend, x.device, shape) and x.shape[2] > 0:

@@ -31,14 +31,14 @@ def _split(
     B, I, J, D = votes.check_factors(x, weight)
     if 0 in (*x.shape, J, D):
         raise RuntimeError("x and weight must not be empty")
-    per_sample = (options.logits, options.mask, x, *others)
+    per_sample = (options.logits, options.mask, options.query, x, *others)
     if any(y is not None and y.shape[:1] != (B,) for y in per_sample):
         raise RuntimeError("a tensor has the wrong shape: its batch is not that of x")
     count = math.ceil(B / max(MOST_BYTES // (I * J * D * x.element_size()), 1))
     for k in range(count):
         samples = slice(k * B // count, (k + 1) * B // count)
-        logits, mask, *rest = (None if y is None else y[samples] for y in per_sample)
-        yield options._replace(logits=logits, mask=mask), *rest
+        logits, mask, query, *rest = (None if y is None else y[samples] for y in per_sample)
+        yield options._replace(logits=logits, mask=mask, query=query), *rest
 
 
 def _by_matrix(y: Tensor, weight: Tensor) -> Tensor:
@@ -65,15 +65,14 @@ def backward(
     grad_c: Tensor | None,
     want_x: bool,
     want_weight: bool,
-    want_bias: bool,
-    want_logits: bool,
+    *wanted: bool,
 ) -> Tensors:
     route_backward = backend_of(x.device).operators["route_backward"]
     total = weight.new_zeros(weight.shape if want_weight else 0, dtype=real_dtype(weight.dtype))
 
     def differentiate(options: Options, part: Tensor, *routed: Tensor | None) -> Tensors:
         grad_votes, *grads = route_backward(
-            *options, votes.form(part, weight), *routed, True, want_bias, want_logits
+            *options, votes.form(part, weight), *routed, True, *wanted
         )
         rows = _by_matrix(grad_votes.flatten(2), weight)
         if want_weight:

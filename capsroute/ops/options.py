@@ -1,5 +1,6 @@
 """The routing options as one record, and the checks of a public call's arguments."""
 
+import math
 import numbers
 from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
@@ -8,7 +9,11 @@ import torch
 from torch import Tensor
 
 SoftmaxOver = Literal["outputs", "inputs"]
+Agreement = Literal["squash", "unit", "cosine"]
 
+# In the order of the enum in csrc/common/problem.h.
+AGREEMENTS = ("squash", "unit", "cosine")
+SQUASH, UNIT, COSINE = range(len(AGREEMENTS))
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
@@ -21,9 +26,20 @@ class Options(NamedTuple):
     leaky: bool = False
     detach: bool = False
     couplings: bool = False  # whether they are returned
+    agreement: int = SQUASH  # an index into AGREEMENTS
+    scale: float = 1.0
+    accumulate: bool = True
+    squash: bool = True
     bias: Tensor | None = None  # [J, D], in the votes' `real_dtype`
     logits: Tensor | None = None  # [B, I, J], likewise
     mask: Tensor | None = None  # bool [B, I]
+    query: Tensor | None = None  # [B, J, D], in the votes' `real_dtype`
+
+
+def has_plain_rule(options: Options) -> bool:
+    """As in csrc/common/rule.h."""
+    usual = options.agreement == SQUASH and options.scale == 1
+    return usual and options.accumulate and options.squash and options.query is None
 
 
 def real_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -57,6 +73,16 @@ def _check_flag(name: str, flag: bool) -> bool:
     if not isinstance(flag, Hashable) or flag not in {False, True}:
         raise TypeError(f"{name} must be True or False, got {flag!r}")
     return bool(flag)
+
+
+def _check_scale(scale: float) -> float:
+    if type(scale) is not float:
+        if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
+            raise TypeError(f"scale must be a number, got {type(scale).__name__}")
+        scale = float(scale)
+    if not -math.inf < scale < math.inf:
+        raise ValueError(f"scale must be finite, got {scale}")
+    return scale
 
 
 def _check_companion(name: str, x: Tensor, like: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
@@ -98,6 +124,11 @@ def check_options(
     softmax_over: SoftmaxOver,
     leaky: bool,
     detach: bool,
+    agreement: Agreement,
+    scale: float,
+    accumulate: bool,
+    squash: bool,
+    query: Tensor | None,
     return_couplings: bool,
 ) -> Options:
     """The options as the kernels take them, for votes of `shape` with like's dtype and device."""
@@ -107,6 +138,11 @@ def check_options(
         leaky = _check_flag("leaky", leaky)
         detach = _check_flag("detach", detach)
         return_couplings = _check_flag("return_couplings", return_couplings)
+    if not type(accumulate) is type(squash) is bool:
+        accumulate, squash = _check_flag("accumulate", accumulate), _check_flag("squash", squash)
+    if not isinstance(agreement, str) or agreement not in AGREEMENTS:
+        raise ValueError(f'agreement must be "squash", "unit" or "cosine", got {agreement!r}')
+    rule = AGREEMENTS.index(agreement), _check_scale(scale), accumulate, squash
     if softmax_over not in ("outputs", "inputs"):
         raise ValueError(f'softmax_over must be "outputs" or "inputs", got {softmax_over!r}')
     B, I, J, D = shape
@@ -124,5 +160,9 @@ def check_options(
         _check_companion("mask", mask, like, (torch.bool,))
         if mask.shape != (B, I):
             raise ValueError(f"mask must be [B, I] = {[B, I]}, got {list(mask.shape)}")
-    over_inputs = softmax_over == "inputs"
-    return Options(r, outputs, over_inputs, leaky, detach, return_couplings, bias, logits, mask)
+    if query is not None:
+        query = _as_real("query", query, like)
+        if query.shape != (B, J, D):
+            raise ValueError(f"query must be [B, J, D] = {[B, J, D]}, got {list(query.shape)}")
+    flags = softmax_over == "inputs", leaky, detach, return_couplings
+    return Options(r, outputs, *flags, *rule, bias, logits, mask, query)

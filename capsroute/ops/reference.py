@@ -1,11 +1,28 @@
-"""Dynamic routing in plain PyTorch, as Sabour, Frosst and Hinton (2017) state it."""
+"""Dynamic routing in plain PyTorch, as Sabour, Frosst and Hinton (2017) state it by default."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from .options import Options, real_dtype
+from .options import COSINE, SQUASH, Options, real_dtype
+
+
+def _direction(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """`x / |x|` where `x` is not 0, and the largest magnitude in each `x`."""
+    # Only numbers of at most 1 are squared. The scales cancel, so they need no gradient.
+    largest = x.detach().abs().amax(dim, keepdim=True)
+    zero = largest == 0
+    small = x / largest.masked_fill(zero, 1)
+    return small / (small * small).sum(dim, keepdim=True).masked_fill(zero, 1).sqrt(), largest
+
+
+def unit(x: Tensor) -> Tensor:
+    """`x / |x|` along the last axis, with no overflow. At 0 its value and gradient are 0."""
+    if x.numel() == 0:
+        return x
+    direction, largest = _direction(x, -1)
+    return direction.masked_fill(largest == 0, 0)
 
 
 def squash(s: Tensor, dim: int = -1) -> Tensor:
@@ -13,11 +30,7 @@ def squash(s: Tensor, dim: int = -1) -> Tensor:
     if s.numel() == 0:
         return s.clone()
     x = s.to(real_dtype(s.dtype))
-    # Only numbers of at most 1 are squared. The scales cancel, so they need no gradient.
-    largest = x.detach().abs().amax(dim, keepdim=True)
-    zero = largest == 0
-    unit = x / largest.masked_fill(zero, 1)
-    direction = unit / (unit * unit).sum(dim, keepdim=True).masked_fill(zero, 1).sqrt()
+    direction, largest = _direction(x, dim)
     shrink = largest.clamp_min(1).reciprocal()
     x = x * shrink
     length = (x * direction).sum(dim, keepdim=True)
@@ -44,15 +57,28 @@ def route(options: Options, u_hat: Tensor) -> tuple[Tensor, Tensor]:
     b = votes.new_zeros(votes.shape[:3]) if logits is None else logits.expand(votes.shape[:3])
     if mask is not None:
         votes = torch.where(mask[:, :, None, None], votes, 0)
+    keys = votes.detach() if options.detach else votes
+    if options.agreement == COSINE:
+        keys = unit(keys)
+
+    def agreement(q: Tensor) -> Tensor:
+        return (keys * (q if options.scale == 1 else options.scale * q)[:, None]).sum(-1)
+
+    # Logits that do not accumulate start again from these.
+    afresh = None if options.accumulate else b.detach().masked_fill(b != -math.inf, 0)
+    if options.query is not None:
+        b = b + agreement(options.query)
     for t in range(1, r + 1):
         u = votes.detach() if options.detach and t < r else votes
         if mask is not None:
             b = torch.where(mask[:, :, None], b, -math.inf)
         c = _couplings(b, 1 if options.over_inputs else 2, options.leaky)
         s = (c[..., None] * u).sum(1)
-        v = squash(s if bias is None else s + bias)
+        s = s if bias is None else s + bias
         if t < r:
-            b = b + (u * v[:, None]).sum(-1)
+            q = squash(s) if options.agreement == SQUASH else unit(s)
+            b = (b if afresh is None else afresh) + agreement(q)
+    v = squash(s) if options.squash else s
     if v.requires_grad and not c.requires_grad:
         # Constant couplings still have a gradient, of zero: an empty sum joins them to the graph.
         c = c + v[:, None, :, :0].sum(-1)

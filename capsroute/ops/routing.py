@@ -9,6 +9,7 @@ from . import reference
 from .autograd import Operation, Tensors
 from .backend import BackendName, check_same_device, is_fused
 from .options import (
+    Agreement,
     Options,
     SoftmaxOver,
     check_count,
@@ -26,13 +27,13 @@ ROUTE = Operation(
     operands=("u_hat",),
     results=("v", "c"),
     kept=("sums",),
-    differentiable=("u_hat", "bias", "logits"),
+    differentiable=("u_hat", "bias", "logits", "query"),
     plain=reference.route,
 )
 
 
 def _sizes(options: Options, u_hat: Tensor) -> tuple[int, ...]:
-    check_same_device(u_hat, options.bias, options.logits, options.mask)
+    check_same_device(u_hat, options.bias, options.logits, options.mask, options.query)
     B, I, J, D = u_hat.shape
     return B, I, J if options.outputs is None else options.outputs, D
 
@@ -55,6 +56,7 @@ def fake_backward(
     want_votes: bool,
     want_bias: bool,
     want_logits: bool,
+    want_query: bool,
 ) -> Tensors:
     check_same_device(u_hat, sums, grad_v, grad_c)
     B, I, J, D = _sizes(options, u_hat)
@@ -65,6 +67,7 @@ def fake_backward(
         grad_u,
         sums.new_empty((B, J, D) if want_bias else (0,)),
         sums.new_empty((B, I, J) if want_logits else (0,)),
+        sums.new_empty((B, J, D) if want_query else (0,)),
     )
 
 
@@ -109,6 +112,11 @@ def dynamic_routing(
     softmax_over: SoftmaxOver = ...,
     leaky: bool = ...,
     detach: bool = ...,
+    agreement: Agreement = ...,
+    scale: float = ...,
+    accumulate: bool = ...,
+    squash: bool = ...,
+    query: Tensor | None = ...,
     return_couplings: Literal[False] = ...,
     backend: BackendName = ...,
 ) -> Tensor: ...
@@ -124,6 +132,11 @@ def dynamic_routing(
     softmax_over: SoftmaxOver = ...,
     leaky: bool = ...,
     detach: bool = ...,
+    agreement: Agreement = ...,
+    scale: float = ...,
+    accumulate: bool = ...,
+    squash: bool = ...,
+    query: Tensor | None = ...,
     return_couplings: Literal[True],
     backend: BackendName = ...,
 ) -> tuple[Tensor, Tensor]: ...
@@ -139,6 +152,11 @@ def dynamic_routing(
     softmax_over: SoftmaxOver = ...,
     leaky: bool = ...,
     detach: bool = ...,
+    agreement: Agreement = ...,
+    scale: float = ...,
+    accumulate: bool = ...,
+    squash: bool = ...,
+    query: Tensor | None = ...,
     return_couplings: bool,
     backend: BackendName = ...,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
@@ -154,6 +172,11 @@ def dynamic_routing(
     softmax_over: SoftmaxOver = "outputs",
     leaky: bool = False,
     detach: bool = False,
+    agreement: Agreement = "squash",
+    scale: float = 1.0,
+    accumulate: bool = True,
+    squash: bool = True,
+    query: Tensor | None = None,
     return_couplings: bool = False,
     backend: BackendName = "auto",
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -161,7 +184,7 @@ def dynamic_routing(
 
     Args:
         u_hat: Votes [B, I, J, D], with any strides.
-        r: Iterations: the number of squashes, at least 1.
+        r: Iterations: the number of weighted sums, at least 1.
         outputs: J, where all outputs share the votes [B, I, 1, D]. Backward is faster than
             through `expand`.
         bias: [J, D], added to each weighted sum before its squash.
@@ -170,6 +193,12 @@ def dynamic_routing(
         softmax_over: The axis over which couplings sum to 1.
         leaky: Add one more, constant zero logit to each softmax.
         detach: Let the votes get gradient from the last iteration only.
+        agreement: What the votes are compared with: the squashed sum, or with "unit" its
+            direction. With "cosine" the votes count by their directions too.
+        scale: A number that multiplies each agreement.
+        accumulate: With False, an agreement replaces the logits. Closed routes stay closed.
+        squash: With False, return the last sum as it is, for an activation of your own.
+        query: [B, J, D], which the votes are compared with before the first iteration.
         return_couplings: Also return the last iteration's couplings [B, I, J].
         backend: "auto" uses a fused kernel where one can run, "native" raises where none can,
             and "reference" is plain PyTorch.
@@ -190,6 +219,11 @@ def dynamic_routing(
         softmax_over=softmax_over,
         leaky=leaky,
         detach=detach,
+        agreement=agreement,
+        scale=scale,
+        accumulate=accumulate,
+        squash=squash,
+        query=query,
         return_couplings=return_couplings,
     )
     route = route_fused if is_fused(backend, u_hat.device, shape) else reference.route

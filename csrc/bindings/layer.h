@@ -41,20 +41,18 @@ Results linear(const Options& options, Tensor x, Tensor weight, bool keep) {
 }
 
 template <const Device& kDevice, SolveFactors* kSolve>
-std::tuple<Tensor, Tensor, Tensor, Tensor> linear_backward(const Options& options, Tensor x,
-                                                           Tensor weight, Tensor sums,
-                                                           OptionalTensor grad_outputs,
-                                                           OptionalTensor grad_couplings,
-                                                           bool want_x, bool want_weight,
-                                                           bool want_bias, bool want_logits) {
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> linear_backward(
+    const Options& options, Tensor x, Tensor weight, Tensor sums, OptionalTensor grad_outputs,
+    OptionalTensor grad_couplings, bool want_x, bool want_weight, bool want_bias, bool want_logits,
+    bool want_query) {
   Call call(kDevice, Pass::kBackward, options, x, shape_of_votes(options, x, weight));
-  const auto [grad_bias, grad_logits] =
-      call.backward(sums, grad_outputs, grad_couplings, want_bias, want_logits);
+  const auto [grad_bias, grad_logits, grad_query] =
+      call.backward(sums, grad_outputs, grad_couplings, want_bias, want_logits, want_query);
   Factors factors = factors_of(call, x, weight);
   const Tensor grad_x = call.result(factors.grad_x, want_x, x.sizes(), call.real());
   Tensor grad_weight = call.result(factors.grad_weight, want_weight, weight.sizes(), call.real());
   kSolve(factors, x, want_weight ? &grad_weight : nullptr);
-  return {grad_x, grad_weight, grad_bias, grad_logits};
+  return {grad_x, grad_weight, grad_bias, grad_logits, grad_query};
 }
 
 template <const Device& kDevice, SolveFactors* kSolve, typename Library>

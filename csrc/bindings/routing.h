@@ -47,12 +47,14 @@ inline Tensor new_gradient(const Device& device, const Options& options, const T
 
 // The kernels write the votes' gradient whether or not it is wanted.
 template <const Device& kDevice>
-Results route_backward(const Options& options, Tensor votes, Tensor sums,
-                       OptionalTensor grad_outputs, OptionalTensor grad_couplings,
-                       bool /* want_votes */, bool want_bias, bool want_logits) {
+std::tuple<Tensor, Tensor, Tensor, Tensor> route_backward(const Options& options, Tensor votes,
+                                                          Tensor sums, OptionalTensor grad_outputs,
+                                                          OptionalTensor grad_couplings,
+                                                          bool /* want_votes */, bool want_bias,
+                                                          bool want_logits, bool want_query) {
   Call call = routing_call(kDevice, Pass::kBackward, options, votes);
-  const auto [grad_bias, grad_logits] =
-      call.backward(sums, grad_outputs, grad_couplings, want_bias, want_logits);
+  const auto [grad_bias, grad_logits, grad_query] =
+      call.backward(sums, grad_outputs, grad_couplings, want_bias, want_logits, want_query);
   Problem& p = call.problem;
   const bool kernel_sums = options.outputs && kDevice.sums_over_outputs;
   Tensor grad_votes = new_gradient(kDevice, options, votes, kernel_sums ? 1 : p.J);
@@ -64,7 +66,7 @@ Results route_backward(const Options& options, Tensor votes, Tensor sums,
     Tensor total = new_gradient(kDevice, options, votes, 1);
     grad_votes = torch::stable::sum_out(total, grad_votes, outputs, true);
   }
-  return {grad_votes, grad_bias, grad_logits};
+  return {grad_votes, grad_bias, grad_logits, grad_query};
 }
 
 template <const Device& kDevice, typename Library>

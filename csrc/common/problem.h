@@ -16,6 +16,7 @@ namespace capsroute {
 
 enum class Dtype { kFloat32, kFloat64, kBfloat16, kFloat16 };
 enum class Pass { kForward, kBackward };
+enum class Agreement { kSquash, kUnit, kCosine };
 
 constexpr int size_of(Dtype dtype) {
   return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2;
@@ -38,10 +39,16 @@ struct Problem {
   bool over_inputs;
   bool leaky;
   bool detach;
+  // The rule, which rule.h explains.
+  Agreement agreement;
+  double scale = 1;
+  bool accumulate = true;
+  bool squash = true;
 
   Strided<3> votes;   // T [B, I, J, D]; the stride of D is 1
   Strided<3> logits;  // Real [B, I, J], optional
   Strided<2> mask;    // bool [B, I], optional
+  Strided<3> query;   // Real [B, J, D], optional, both passes
   // Real [B, r, J, D]: each iteration's s, bias included. Forward writes it unless it is null,
   // and it is all that backward needs of forward.
   void* sums;
@@ -58,6 +65,7 @@ struct Problem {
   Strided<3> grad_votes;
   void* grad_bias;    // Real [B, J, D], optional
   void* grad_logits;  // Real [B, I, J], optional
+  void* grad_query;   // Real [B, J, D], optional, and only beside a query
 };
 
 }  // namespace capsroute

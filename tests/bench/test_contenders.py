@@ -44,7 +44,16 @@ def test_contender_computes_routing(workload, name):
 @pytest.mark.parametrize("formulation", baselines.FORMULATIONS.values())
 @pytest.mark.parametrize("r", [1, 3])
 @pytest.mark.parametrize(
-    "options", [check.OPTIONS, ("mask", "inputs"), ("leaky", "inputs"), ("leaky", "mask", "bias")]
+    "options",
+    [
+        check.BASE_OPTIONS,
+        check.OPTIONS,
+        ("mask", "inputs"),
+        ("leaky", "inputs"),
+        ("leaky", "mask", "bias"),
+        ("unit", "replace"),
+        ("query", "scaled", "mask"),
+    ],
 )
 def test_baselines_combine_options(formulation, r, options):
     case = check.Case(SHAPE, r, torch.float64, options=options)

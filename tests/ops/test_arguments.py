@@ -1,5 +1,6 @@
 """What the routing call and the bare operators accept, and how they refuse the rest."""
 
+import math
 import re
 
 import numpy as np
@@ -69,6 +70,22 @@ BAD_ARGUMENTS = [
     ("leaky", 0.2, TypeError),
     ("detach", None, TypeError),
     ("detach", np.ones(2, bool), TypeError),
+    ("agreement", "dot", ValueError),
+    ("agreement", None, ValueError),
+    ("agreement", np.ones(2), ValueError),
+    ("scale", "2", TypeError),
+    ("scale", True, TypeError),
+    ("scale", None, TypeError),
+    ("scale", torch.tensor(2.0), TypeError),
+    ("scale", math.inf, ValueError),
+    ("scale", np.float32("nan"), ValueError),
+    ("accumulate", "no", TypeError),
+    ("squash", torch.tanh, TypeError),
+    ("query", torch.zeros(J, D), ValueError),
+    ("query", torch.zeros(B, D, J), ValueError),
+    ("query", torch.zeros(B, J, D).double(), TypeError),
+    ("query", torch.zeros(B, J, D, device="meta"), ValueError),
+    ("query", 0.0, TypeError),
     ("return_couplings", torch.tensor([True, False]), TypeError),
     ("backend", "cuda", ValueError),
 ]
@@ -85,8 +102,18 @@ def test_a_bad_argument_is_named(backend, name, value, error):
 
 def test_numpy_scalars_and_zero_or_one_are_taken_at_their_value(kernel):
     tensors = Case(SHAPE).tensors()
-    loose = kernel.run(tensors, r=np.int32(2), leaky=np.True_, detach=0, return_couplings=1)
-    strict = kernel.run(tensors, r=2, leaky=True, detach=False, return_couplings=True)
+    loose = kernel.run(
+        tensors,
+        r=np.int32(2),
+        leaky=np.True_,
+        detach=0,
+        return_couplings=1,
+        scale=np.int8(2),
+        squash=0,
+    )
+    strict = kernel.run(
+        tensors, r=2, leaky=True, detach=False, return_couplings=True, scale=2.0, squash=False
+    )
     torch.testing.assert_close(loose, strict, rtol=0, atol=0)
 
 
@@ -111,7 +138,7 @@ def test_a_tensor_subclass_stays_one(device):
 
 
 def operator_arguments(operator, device):
-    tensors = Case(SHAPE, options=("bias", "logits", "mask", "couplings")).tensors(device)
+    tensors = Case(SHAPE, options=("bias", "logits", "mask", "couplings", "query")).tensors(device)
     values = {**tensors, "sums": torch.ones(B, 3, J, D, device=device), "r": 3, "outputs": None}
     return {
         argument.name: values.get(argument.name, True) for argument in operator._schema.arguments
@@ -166,6 +193,17 @@ def test_a_bare_operator_refuses_strided_capsules(device, operator):
 def test_the_bare_forward_refuses_iterations_out_of_range(device, r):
     with pytest.raises(RuntimeError, match="r is out of range"):
         OPERATORS[0](**{**operator_arguments(OPERATORS[0], device), "r": r})
+
+
+@pytest.mark.parametrize("agreement", [-1, 3])
+def test_the_bare_forward_refuses_an_unknown_agreement(device, agreement):
+    with pytest.raises(RuntimeError, match="agreement is out of range"):
+        OPERATORS[0](**{**operator_arguments(OPERATORS[0], device), "agreement": agreement})
+
+
+def test_the_bare_backward_refuses_the_gradient_of_no_query(device):
+    with pytest.raises(RuntimeError, match="there is no query"):
+        OPERATORS[1](**{**operator_arguments(OPERATORS[1], device), "query": None})
 
 
 def test_the_bare_backward_refuses_broadcast_sums(device):

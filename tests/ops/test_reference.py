@@ -9,12 +9,18 @@ import torch
 from capsroute import check, squash
 
 
-def naive_routing(u, bias, logits, mask, r, softmax_over, leaky, detach):
+def naive_routing(u, bias, logits, mask, query, r, softmax_over, leaky, detach, **rule):
     """Route one sample. Closed routes and masked inputs never enter the table of logits."""
     I, J, _ = u.shape
     pairs = itertools.product(range(I), range(J))
     b = {(i, j): logits[i, j] for i, j in pairs if mask[i] and logits[i, j] > -math.inf}
     shared = 0 if softmax_over == "outputs" else 1
+
+    def agree(i, j, q):
+        k = u[i, j].detach() if detach else u[i, j]
+        return rule["scale"] * (k / k.norm() if rule["agreement"] == "cosine" else k) @ q[j]
+
+    b = {route: b[route] + agree(*route, query) for route in b}
     for t in range(1, r + 1):
         votes = u.detach() if detach and t < r else u
         c = {
@@ -26,9 +32,10 @@ def naive_routing(u, bias, logits, mask, r, softmax_over, leaky, detach):
             bias[j] + sum(c[i, j] * votes[i, j] for i in range(I) if (i, j) in c) for j in range(J)
         ]
         v = [x.norm() ** 2 / (1 + x.norm() ** 2) * x / x.norm() for x in s]
-        b = {(i, j): b[i, j] + votes[i, j] @ v[j] for i, j in b}
+        q = v if rule["agreement"] == "squash" else [x / x.norm() for x in s]
+        b = {route: rule["accumulate"] * b[route] + agree(*route, q) for route in b}
     couplings = [c.get(route, u.new_zeros(())) for route in itertools.product(range(I), range(J))]
-    return torch.stack(v), torch.stack(couplings).view(I, J)
+    return torch.stack(v if rule["squash"] else s), torch.stack(couplings).view(I, J)
 
 
 @pytest.mark.parametrize("r", [1, 2, 4])
@@ -36,22 +43,27 @@ def naive_routing(u, bias, logits, mask, r, softmax_over, leaky, detach):
 @pytest.mark.parametrize("softmax_over", ["outputs", "inputs"])
 @pytest.mark.parametrize("leaky", [False, True])
 @pytest.mark.parametrize("detach", [False, True])
-def test_reference_equals_a_naive_loop(r, given, softmax_over, leaky, detach):
+@pytest.mark.parametrize("rules", [(), *((rule,) for rule in check.RULES), check.RULES], ids=str)
+def test_reference_equals_a_naive_loop(r, given, softmax_over, leaky, detach, rules):
     B, I, J, D = shape = (2, 5, 3, 4)
-    tensors = check.Case(shape, dtype=torch.float64, options=(*given, "couplings")).tensors()
-    keywords = {"r": r, "softmax_over": softmax_over, "leaky": leaky, "detach": detach}
-    results = check.run(tensors, backend="reference", return_couplings=True, **keywords)
+    case = check.Case(shape, r, torch.float64, options=(*given, *rules, "couplings"))
+    tensors = case.tensors()
+    keywords = case.keywords() | {"softmax_over": softmax_over, "leaky": leaky, "detach": detach}
+    results = check.run(tensors, backend="reference", **keywords)
 
     u = tensors["u_hat"].requires_grad_()
     bias = tensors.get("bias", u.new_zeros(J, D)).requires_grad_()
     logits = tensors.get("logits", u.new_zeros(B, I, J)).requires_grad_()
     mask = tensors.get("mask", torch.ones(B, I))
-    samples = [naive_routing(u[k], bias, logits[k], mask[k], **keywords) for k in range(B)]
+    query = tensors.get("query", u.new_zeros(B, J, D)).requires_grad_()
+    samples = [
+        naive_routing(u[k], bias, logits[k], mask[k], query[k], **keywords) for k in range(B)
+    ]
     v, c = map(torch.stack, zip(*samples, strict=True))
     torch.autograd.backward([v, c], [tensors["grad_v"], tensors["grad_c"]])
 
     naive = {"v": v, "c": c, "grad_u_hat": u.grad, "grad_bias": bias.grad}
-    naive["grad_logits"] = logits.grad
+    naive |= {"grad_logits": logits.grad, "grad_query": query.grad}
     torch.testing.assert_close(results, {n: naive[n] for n in results}, rtol=1e-10, atol=1e-13)
 
 

@@ -6,6 +6,7 @@
 #include "bindings/layer.h"
 #include "bindings/routing.h"
 #include "bindings/squash.h"
+#include "common/rule.h"
 #include "convolution.h"
 #include "cuda/layer/plan.h"
 #include "margin.h"
@@ -23,6 +24,7 @@ inline void solve_layer(const Factors& given, const Tensor& x, Tensor* grad_weig
   STD_TORCH_CHECK(p.dtype == Dtype::kFloat32 && p.J <= layer::kMostOutputs &&
                       std::max(p.D, given.E) <= layer::kLongestCapsule,
                   "the layer's CUDA kernels take float32, with J up to 32 and D and E up to 16");
+  STD_TORCH_CHECK(has_plain_rule(p), "the layer's CUDA kernels take only the default rule");
   on_device_of(x, [&](const Stream& stream) {
     const layer::Plan plan = layer::make_plan(given, stream.sms, layer_microbatch_bytes);
     const Tensor workspace = kDevice.empty(x, {plan.total_quads, 4}, ScalarType::Float);
