@@ -88,7 +88,7 @@ class Case:
             "leaky": "leaky" in self.options,
             "detach": "detach" in self.options,
             "agreement": next((a for a in ("cosine", "unit") if a in self.options), "squash"),
-            "scale": 1.7 if "scaled" in self.options else 1.0,
+            "scale": 1.7 if "scaled" in self.options else 1,
             "accumulate": "replace" not in self.options,
             "squash": "unsquashed" not in self.options,
             "return_couplings": "couplings" in self.options,

@@ -47,7 +47,17 @@ def test_a_device_without_a_kernel_is_an_error():
 
 
 @pytest.mark.parametrize(
-    "mistake", [{"r": 2}, {"leaky": True}, {"detach": True}, {"softmax_over": "inputs"}], ids=str
+    "mistake",
+    [
+        {"r": 2},
+        {"leaky": True},
+        {"detach": True},
+        {"softmax_over": "inputs"},
+        {"agreement": "unit"},
+        {"scale": 1.7},
+        {"accumulate": False},
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_tolerance_tells_variants_apart(mistake, dtype):

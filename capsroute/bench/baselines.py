@@ -108,7 +108,7 @@ def route(
     leaky: bool = False,
     detach: bool = False,
     agreement: str = "squash",
-    scale: float = 1.0,
+    scale: float = 1,
     accumulate: bool = True,
     squash: bool = True,
     query: Tensor | None = None,

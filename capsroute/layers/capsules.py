@@ -37,7 +37,7 @@ class CapsuleLinear(nn.Module):
         leaky: bool = False,
         detach: bool = False,
         agreement: Agreement = "squash",
-        scale: float = 1.0,
+        scale: float = 1,
         accumulate: bool = True,
         squash: bool = True,
         backend: BackendName = "auto",

@@ -127,7 +127,7 @@ def capsule_linear(
     leaky: bool = False,
     detach: bool = False,
     agreement: Agreement = "squash",
-    scale: float = 1.0,
+    scale: float = 1,
     accumulate: bool = True,
     squash: bool = True,
     query: Tensor | None = None,

@@ -1,6 +1,5 @@
 """The routing options as one record, and the checks of a public call's arguments."""
 
-import math
 import numbers
 from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
@@ -76,13 +75,12 @@ def _check_flag(name: str, flag: bool) -> bool:
 
 
 def _check_scale(scale: float) -> float:
-    if type(scale) is not float:
-        if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
-            raise TypeError(f"scale must be a number, got {type(scale).__name__}")
-        scale = float(scale)
-    if not -math.inf < scale < math.inf:
-        raise ValueError(f"scale must be finite, got {scale}")
-    return scale
+    # The default is the integer 1: with dynamic shapes, a float makes torch.compile trace twice.
+    if type(scale) is not int and (isinstance(scale, bool) or not isinstance(scale, numbers.Real)):
+        raise TypeError(f"scale must be a number, got {type(scale).__name__}")
+    if not abs(scale) < 3.4e38:
+        raise ValueError(f"scale must be finite in float32, got {scale}")
+    return float(scale)
 
 
 def _check_companion(name: str, x: Tensor, like: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:

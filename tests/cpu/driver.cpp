@@ -59,6 +59,8 @@ Results route(Problem p, int64_t E, int seed, const Kernels& kernels, int thread
   const auto maybe = [&](auto& array) -> void* { return coin() ? array.data() : nullptr; };
   const int64_t B = p.B, I = p.I, J = p.J, D = p.D;
   p.r = 1 + random() % 3, p.over_inputs = coin(), p.leaky = coin(), p.detach = coin();
+  p.agreement = Agreement(random() % 3), p.scale = coin() ? 1 : 0.7;
+  p.accumulate = coin(), p.squash = coin();
 
   p.grad_votes = coin() ? Strided<3>{nullptr, {I * J * D, J * D, D}}
                         : Strided<3>{nullptr, {I * D, D, B * I * D}};
@@ -67,19 +69,23 @@ Results route(Problem p, int64_t E, int seed, const Kernels& kernels, int thread
   auto votes = random_array<T>(1 + B * I * (shared ? 1 : J) * D, random);
   auto bias = random_array<Real>(J * D, random), logits = random_array<Real>(B * I * J, random);
   auto grad_v = random_array<T>(B * J * D, random), grad_c = random_array<T>(B * I * J, random);
+  auto query = random_array<Real>(B * J * D, random);
   std::vector<uint8_t> mask(B * I);
   for (uint8_t& present : mask) present = random() % 4 != 0;
   p.votes.data = votes.data() + 1;  // aligned to no vector
   p.bias = {maybe(bias), {D, 1}};
   p.logits = {maybe(logits), {I * J, J, 1}};
   p.mask = {maybe(mask), {I, 1}};
+  p.query = {maybe(query), {J * D, D, 1}};
   p.grad_outputs = {grad_v.data(), {J * D, D, 1}};
   p.grad_couplings = {maybe(grad_c), {I * J, J, 1}};
 
   std::vector<T> v(B * J * D), c(B * I * J), grad_votes(B * I * J * D);
-  std::vector<Real> sums(B * p.r * J * D), grad_bias(B * J * D), grad_logits(B * I * J);
+  std::vector<Real> sums(B * p.r * J * D), grad_bias(B * J * D), grad_logits(B * I * J),
+      grad_query(B * J * D);
   p.outputs = v.data(), p.sums = sums.data(), p.grad_votes.data = grad_votes.data();
   p.couplings = maybe(c), p.grad_bias = maybe(grad_bias), p.grad_logits = maybe(grad_logits);
+  p.grad_query = p.query.data ? maybe(grad_query) : nullptr;
 
   // Shared matrices are left to one thread: their gradient's last bits depend on the threads.
   const int64_t matrices = shared ? 1 : I;
@@ -97,8 +103,8 @@ Results route(Problem p, int64_t E, int seed, const Kernels& kernels, int thread
     if (E > 0)
       kernels.solve_layer(layer, kernels.solve, Threads{layer.shared ? 1 : threads, launch});
   }
-  return {widened(v),           widened(c),      widened(grad_votes), widened(grad_bias),
-          widened(grad_logits), widened(grad_x), widened(grad_weight)};
+  return {widened(v),           widened(c),          widened(grad_votes), widened(grad_bias),
+          widened(grad_logits), widened(grad_query), widened(grad_x),     widened(grad_weight)};
 }
 
 // Squash both ways on [B, I, D], stored with D last or first. One vector is zero.

@@ -6,7 +6,7 @@ from harness import assert_same_bits, linux_only, run_script
 
 from capsroute import check
 from capsroute.ops.backend import CPU
-from capsroute.ops.options import Options
+from capsroute.ops.options import COSINE, SQUASH, Options
 
 ALL_OPTIONS = ("bias", "logits", "mask", "leaky", "couplings")
 HALVES = [torch.bfloat16, torch.float16]
@@ -43,16 +43,19 @@ def test_an_unknown_instruction_set_is_refused():
         pytest.param((2, 1030, 800, 3), torch.float32, id="large samples are all shared"),
     ],
 )
-def test_threads_change_no_bit(instruction_set, set_threads, shape, dtype, axis):
-    case = check.Case(shape, dtype=dtype, options=ALL_OPTIONS + axis)
+@pytest.mark.parametrize("rule", [(), ("query",)], ids=["plain", "cosine with a query"])
+def test_threads_change_no_bit(instruction_set, set_threads, shape, dtype, axis, rule):
+    case = check.Case(shape, dtype=dtype, options=ALL_OPTIONS + axis + rule)
     tensors, results = case.tensors(), []
     for threads in (1, 2, 3):
         set_threads(threads)
-        companions = {name: tensors[name] for name in ("bias", "logits", "mask")}
+        companions = {name: tensors[name] for name in ("bias", "logits", "mask", *rule)}
         options = Options(over_inputs=bool(axis), leaky=True, couplings=True, **companions)
+        options = options._replace(agreement=COSINE if rule else SQUASH)
+        wanted = True, True, True, bool(rule)
         # The bare operators, since torch's own sum over the batch may depend on the threads.
         v, c, sums = CPU.operators["route"](*options, tensors["u_hat"], True)
-        grads = CPU.operators["route_backward"](*options, tensors["u_hat"], sums, v, c, *[True] * 3)
+        grads = CPU.operators["route_backward"](*options, tensors["u_hat"], sums, v, c, *wanted)
         results.append((v, c, sums, *grads))
     for other in results[1:]:
         assert all(map(torch.equal, other, results[0]))

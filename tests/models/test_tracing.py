@@ -73,12 +73,15 @@ class Interests(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.randn(1, 3, 4, 4))
         self.layer = CapsuleLinear(3, 4, 2, 4, bias=True)
+        rule = dict(agreement="cosine", scale=2.0, accumulate=False, squash=False)
+        self.ruled = CapsuleLinear(3, 4, 2, 4, **rule)
 
     def forward(self, history, mask, logits):
         x = capsroute.squash(history)
         v = dynamic_routing(x[:, :, None], outputs=3, logits=logits, mask=mask)
         w, c = capsroute.capsule_linear(x, self.weight, 2, mask=mask, return_couplings=True)
-        return self.layer(v + w, logits=c[:, :3, :2])
+        y = self.layer(v + w, logits=c[:, :3, :2])
+        return self.ruled(w, query=y)
 
 
 def interests():

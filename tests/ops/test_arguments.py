@@ -78,6 +78,7 @@ BAD_ARGUMENTS = [
     ("scale", None, TypeError),
     ("scale", torch.tensor(2.0), TypeError),
     ("scale", math.inf, ValueError),
+    ("scale", -(10**400), ValueError),
     ("scale", np.float32("nan"), ValueError),
     ("accumulate", "no", TypeError),
     ("squash", torch.tanh, TypeError),

@@ -1,32 +1,44 @@
 """`capsule_linear`, on the CPU's kernels and on the batched products that feed a routing kernel."""
 
 import contextlib
-import itertools
 import math
-import re
 from dataclasses import replace
 
 import emulator
 import pytest
 import torch
 from conftest import GPU, INSTRUCTION_SETS
-from harness import assert_same_bits, linux_only, operators_run, run_script
-from torch._dynamo.testing import CompileCounterWithBackend
+from harness import assert_same_bits, linux_only, run_script
+from layer_harness import (
+    RULED,
+    SMALL,
+    D,
+    I,
+    J,
+    Layer,
+    arguments,
+    assert_is_the_layer,
+    run,
+    verify,
+    without_layer_kernel,
+)
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 from capsroute import capsule_linear, check, dynamic_routing
-from capsroute.check import OPTIONS, Case
+from capsroute.check import BASE_OPTIONS, OPTIONS, RULES, Case
 from capsroute.ops import methods, microbatches, votes
-from capsroute.ops.backend import BACKENDS, COMPOSITES, OPERATORS
-from capsroute.ops.options import Options
+from capsroute.ops.backend import BACKENDS
 
-B, I, J, D = SHAPE = (5, 11, 4, 6)
-E = 3
-SMALL = Case(SHAPE, E=E, options=OPTIONS)
-DOUBLE = Case((2, 3, 2, 3), E=2, dtype=torch.float64, options=("bias", "logits", "couplings"))
-ONCE_EACH_WAY = {"linear": 1, "linear_backward": 1}
 both_weights = pytest.mark.parametrize("layout", ["contiguous", "shared"], ids=["own", "shared"])
+# The rules that need no votes.
+BUT_COSINE = tuple(rule for rule in RULES if rule != "cosine")
+TENSORS = ("bias", "logits", "mask", "couplings")
+# Places in `arguments`, where the fifth is the mask.
+each_gradient = pytest.mark.parametrize(
+    ("wanted", "rules"),
+    [*((k, ()) for k in range(4)), *((k, ("query", "replace")) for k in (0, 1, 2, 3, 5))],
+    ids=str,
+)
 both_halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
@@ -54,65 +66,16 @@ def path(request, monkeypatch):
         yield "cuda" if name.startswith("cuda") else "cpu"
 
 
-def without_layer_kernel(monkeypatch):
-    backend = BACKENDS["cpu"]
-    monkeypatch.setattr(backend, "fuses_layer", False)
-    monkeypatch.setattr(backend, "operators", backend.operators | COMPOSITES)
-
-
-@pytest.fixture(params=["cpu", GPU])
-def operators(request, monkeypatch):
-    """Each device, with the layer going through its operators however few the votes."""
-    monkeypatch.setattr(microbatches, "MOST_BYTES", 1)
-    return request.param
-
-
-def verify(case, device="cpu"):
-    shares = check.errors(case, device)
-    assert max(shares.values()) <= 1, shares
-
-
-def run(case, device="cpu", **changed):
-    return check.run(case.tensors(device) | changed, backend="native", **case.keywords())
-
-
-class Layer(torch.nn.Module):
-    def __init__(self, case, backend="native"):
-        super().__init__()
-        self.keywords = {**case.keywords(), "backend": backend}
-
-    def forward(self, x, weight, bias=None, logits=None, mask=None):
-        return capsule_linear(x, weight, bias=bias, logits=logits, mask=mask, **self.keywords)
-
-
-def arguments(case, device="cpu"):
-    given = [x for name, x in case.tensors(device).items() if not name.startswith("grad_")]
-    return tuple(x.requires_grad_(x.is_floating_point()) for x in given)
-
-
-def assert_is_the_layer(function, case, device="cpu"):
-    """Compare both ways with the reference; give the operators that ran, by name."""
-    given = arguments(case, device)
-
-    def both_ways(layer):
-        v, c = layer(*given)
-        leaves = [x for x in given if x.requires_grad]
-        return v, c, torch.autograd.grad(v.cos().sum() + c.sin().sum(), leaves)
-
-    with operators_run() as counts:
-        results = both_ways(function)
-    assert_close(results, both_ways(Layer(case, "reference")))
-    short = {re.sub("capsroute::|_in_microbatches", "", name): n for name, n in counts.items()}
-    return {name: count for name, count in short.items() if "linear" in name}
-
-
 @both_weights
-def test_it_routes_the_votes_of_the_einsum(path, layout):
-    case = replace(SMALL, dtype=torch.float64, layout=layout)
+@pytest.mark.parametrize("case", [SMALL, RULED], ids=["plain", "rules"])
+def test_it_routes_the_votes_of_the_einsum(path, layout, case):
+    case = replace(case, dtype=torch.float64, layout=layout)
 
-    def by_definition(x, weight, bias, logits, mask):
+    def by_definition(x, weight, bias, logits, mask, query=None):
         u_hat = (weight * x.nan_to_num()[:, :, None, None]).sum(-1)
-        return dynamic_routing(u_hat, bias=bias, logits=logits, mask=mask, **case.keywords())
+        return dynamic_routing(
+            u_hat, bias=bias, logits=logits, mask=mask, query=query, **case.keywords()
+        )
 
     assert_is_the_layer(by_definition, case, path)
     assert_is_the_layer(Layer(case), case, path)
@@ -122,6 +85,14 @@ def test_it_routes_the_votes_of_the_einsum(path, layout):
 @pytest.mark.parametrize("options", [(), *((option,) for option in OPTIONS)], ids=str)
 def test_each_option(path, layout, options):
     verify(replace(SMALL, layout=layout, options=options, r=2 + len(options)), path)
+
+
+@both_weights
+@pytest.mark.parametrize("options", [(), TENSORS, BASE_OPTIONS], ids=["bare", "tensors", "all"])
+@pytest.mark.parametrize("rules", [BUT_COSINE, RULES, ("query", "scaled")], ids=str)
+def test_rules_combine(path, layout, options, rules):
+    for r in (1, 3):
+        verify(replace(SMALL, layout=layout, options=(*options, *rules), r=r), path)
 
 
 @both_weights
@@ -171,36 +142,40 @@ def test_half_types_whose_votes_round_lose_no_more_than_plain_pytorch(path, layo
     ],
     ids=str,
 )
-def test_kernels_at_other_sizes(layout, instruction_set, sizes):
-    options = ("bias", "logits", "mask", "couplings")
+@pytest.mark.parametrize("options", [TENSORS, (*TENSORS, *RULES)], ids=["plain", "rules"])
+def test_kernels_at_other_sizes(layout, instruction_set, sizes, options):
     with INSTRUCTION_SETS[instruction_set]():
         verify(Case(sizes[:4], E=sizes[4], layout=layout, options=options))
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 @pytest.mark.parametrize(
-    "options", [(), OPTIONS, *((option,) for option in OPTIONS), ("detach", "bias")], ids=str
+    "options",
+    [
+        (),
+        *((option,) for option in OPTIONS),
+        BASE_OPTIONS,
+        (*BASE_OPTIONS, *BUT_COSINE),
+        (*TENSORS, *BUT_COSINE),
+        ("detach", "bias"),
+        ("detach", "query"),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize(
     "sizes", [(5, 150, 3, 16, 32), (3, 170, 4, 21, 19), (2, 130, 2, 40, 8)], ids=str
 )
 def test_a_shared_weight_with_many_inputs(instruction_set, options, sizes):
-    """These take the kernel that forms no votes."""
+    """These take the kernel that forms no votes, unless the agreement is the cosine."""
     case = Case(sizes[:4], E=sizes[4], layout="shared", options=options, scale=0.2)
     with INSTRUCTION_SETS[instruction_set]():
         for changes in ({}, {"r": 1}, {"r": 4, "dtype": torch.float64}):
             verify(replace(case, **changes))
 
 
-@pytest.mark.parametrize("wanted", range(4), ids=["x", "weight", "bias", "logits"])
-def test_one_gradient_alone_without_votes(wanted):
-    case = Case(
-        (3, 150, 3, 16),
-        E=32,
-        layout="shared",
-        options=("bias", "logits", "mask", "couplings"),
-        scale=0.2,
-    )
+@each_gradient
+def test_one_gradient_alone_without_votes(wanted, rules):
+    case = Case((3, 150, 3, 16), E=32, layout="shared", options=(*TENSORS, *rules), scale=0.2)
     given = [x.requires_grad_(k == wanted) for k, x in enumerate(arguments(case))]
     layers = Layer(case), Layer(case, "reference")
     assert_close(*(torch.autograd.grad(f(*given)[0].cos().sum(), given[wanted]) for f in layers))
@@ -234,10 +209,12 @@ def test_strided_factors(path):
     assert_close(run(SMALL, path, **strided), run(SMALL, path))
 
 
-@pytest.mark.parametrize("wanted", range(4), ids=["x", "weight", "bias", "logits"])
-def test_one_gradient_alone(path, wanted):
-    given = [x.requires_grad_(k == wanted) for k, x in enumerate(arguments(SMALL, path))]
-    layers = Layer(SMALL), Layer(SMALL, "reference")
+@both_weights
+@each_gradient
+def test_one_gradient_alone(path, layout, wanted, rules):
+    case = replace(SMALL, layout=layout, options=(*BASE_OPTIONS, *rules))
+    given = [x.requires_grad_(k == wanted) for k, x in enumerate(arguments(case, path))]
+    layers = Layer(case), Layer(case, "reference")
     assert_close(*(torch.autograd.grad(f(*given)[0].cos().sum(), given[wanted]) for f in layers))
 
 
@@ -316,143 +293,3 @@ def test_dtypes_follow_the_einsum_under_autocast(path, dtype, given):
     assert_same_bits((v, c), Layer(case)(x.to(expected), weight.to(expected), *others))
     assert v.dtype == c.dtype == expected
     assert torch.autograd.grad(v.sum(), weight)[0].dtype == given
-
-
-@pytest.mark.parametrize(
-    ("changed", "named"),
-    [
-        ({"x": torch.ones(B, I, E, 1)}, "x must"),
-        ({"x": torch.ones(B, 1, E)}, "weight must"),
-        ({"x": torch.ones(B, I, E).long()}, "x must"),
-        ({"x": [1.0]}, "x must"),
-        ({"weight": torch.ones(I, J, E, D)}, "weight must"),
-        ({"weight": torch.ones(1, I, J, D, E)}, "weight must"),
-        ({"weight": torch.ones(I, J, D, E).double()}, "weight must"),
-        ({"weight": torch.ones(I, J, D, E, device="meta")}, "weight is on"),
-        ({"mask": torch.ones(B, 1, dtype=torch.bool)}, "mask must"),
-        ({"mask": torch.ones(B, I)}, "mask must"),
-        ({"bias": torch.ones(J, E)}, "bias must"),
-        ({"r": 0}, "r must"),
-        ({"outputs": J}, "outputs is for a weight"),
-        ({"backend": "fast"}, "backend must"),
-    ],
-)
-def test_a_bad_argument_is_named(changed, named):
-    with pytest.raises((TypeError, ValueError), match=named):
-        capsule_linear(**{"x": torch.ones(B, I, E), "weight": torch.ones(I, J, D, E), **changed})
-
-
-def operator_arguments(device="cpu"):
-    """Valid arguments of the two operators, by name and in order."""
-    given = SMALL.tensors(device)
-    x, weight, bias, logits, mask = map(given.get, ("x", "weight", "bias", "logits", "mask"))
-    options = Options(3, None, True, True, True, True, bias, logits, mask)
-    both = dict(**options._asdict(), x=x.nan_to_num(), weight=weight)
-    sums = OPERATORS["linear"](*both.values(), True)[2]
-    upstream = dict(kept=sums, grad_v=given["grad_v"], grad_c=given["grad_c"])
-    wanted = {f"want_{name}": True for name in ("x", "weight", "bias", "logits")}
-    return both | {"keep": True}, both | upstream | wanted
-
-
-@pytest.mark.parametrize(
-    "spoil",
-    [
-        lambda x: x[1:],
-        lambda x: x[..., 1:].contiguous(),
-        lambda x: x[None],
-        lambda x: x[:0],
-        lambda x: x.double(),
-        lambda x: x.to("meta"),
-    ],
-    ids=["short", "narrow", "rank", "empty", "dtype", "device"],
-)
-@pytest.mark.parametrize("forward", ["linear", "linear_in_microbatches"])
-def test_the_operators_refuse_a_bad_tensor(monkeypatch, forward, spoil):
-    without_layer_kernel(monkeypatch)
-    for operator, good in zip((forward, f"{forward}_backward"), operator_arguments(), strict=True):
-        for name in (name for name, x in good.items() if isinstance(x, torch.Tensor)):
-            with pytest.raises((RuntimeError, TypeError, ValueError)):
-                BACKENDS["cpu"].operators[operator](*(good | {name: spoil(good[name])}).values())
-
-
-def test_the_kernels_refuse_what_they_would_misread():
-    good = operator_arguments()[0]
-    x, weight = good["x"], good["weight"]
-    for changed, message in [
-        ({"x": x[:1].expand(B, I, E)}, "contiguous"),
-        ({"weight": weight.mT.contiguous().mT}, "contiguous"),
-        ({"x": x.half(), "weight": weight.half()}, "float32"),
-        ({"r": 0}, "out of range"),
-    ]:
-        with pytest.raises(RuntimeError, match=message):
-            OPERATORS["linear"](*(good | changed).values())
-
-
-def test_opcheck(operators):
-    forwards = ["linear", "linear_in_microbatches"] if operators == "cuda" else ["linear"]
-    passes = zip(("", "_backward"), operator_arguments(operators), strict=True)
-    for forward, (ending, given) in itertools.product(forwards, passes):
-        operator = OPERATORS[forward + ending]
-        assert set(torch.library.opcheck(operator, tuple(given.values())).values()) == {"SUCCESS"}
-
-
-def test_gradcheck_and_gradgradcheck(operators):
-    given = arguments(DOUBLE, operators)
-    assert torch.autograd.gradcheck(Layer(DOUBLE), given, check_batched_grad=True)
-    assert torch.autograd.gradcheck(Layer(DOUBLE), given, check_forward_ad=True, fast_mode=True)
-    assert torch.autograd.gradgradcheck(Layer(DOUBLE), given, fast_mode=True)
-
-
-def test_per_sample_gradients_of_the_weight(operators):
-    def loss(weight, x):
-        return capsule_linear(x.view(-1, *x.shape[-2:]), weight, backend="native").cos().sum()
-
-    x, weight, *_ = arguments(DOUBLE, operators)
-    per_sample = torch.vmap(torch.func.grad(loss), (None, 0))(weight, x)
-    assert_close(per_sample.sum(0), torch.autograd.grad(loss(weight, x), weight)[0])
-
-
-def test_one_compiled_graph_runs_the_operators_at_every_shape(operators):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(Layer(SMALL), fullgraph=True, dynamic=True, backend=counter)
-    assert_is_the_layer(compiled, SMALL, operators)
-    other = replace(SMALL, shape=(7, 13, 2, 9), E=8)
-    assert assert_is_the_layer(compiled, other, operators) == ONCE_EACH_WAY
-    assert counter.frame_count == 1
-
-
-def test_inductor_under_autocast(operators):
-    layer = torch.autocast(operators, torch.bfloat16)(Layer(SMALL).forward)
-    x, weight, *others = arguments(SMALL, operators)
-    # Numbers that bfloat16 holds, since compiled code may leave a rounding out.
-    x, weight = x.bfloat16().float(), weight.bfloat16().float()
-    results = [f(x, weight, *others)[0] for f in (torch.compile(layer, fullgraph=True), layer)]
-    assert_close(*results)
-    assert_close(*(torch.autograd.grad(v.sum(), weight)[0].bfloat16() for v in results))
-
-
-def test_activation_checkpointing(operators):
-    def checkpointed(*given):
-        return checkpoint(Layer(SMALL), *given, use_reentrant=False)
-
-    counts = assert_is_the_layer(checkpointed, SMALL, operators)
-    assert counts == {**ONCE_EACH_WAY, "linear": 2}
-
-
-@pytest.mark.parametrize("strict", [False, True])
-def test_an_exported_program_needs_only_torch(strict):
-    batch = {0: torch.export.Dim("batch")}
-    axes = (batch, None, None, batch, batch)
-    program = torch.export.export(
-        Layer(SMALL), arguments(SMALL), dynamic_shapes=axes, strict=strict
-    )
-    assert assert_is_the_layer(program.module(), replace(SMALL, shape=(7, I, J, D))) == {}
-
-
-@pytest.mark.parametrize("most_bytes", [1, microbatches.MOST_BYTES])
-def test_meta_tensors_give_shapes_and_dtypes(monkeypatch, most_bytes):
-    monkeypatch.setattr(microbatches, "MOST_BYTES", most_bytes)
-    case = replace(SMALL, dtype=torch.bfloat16)
-    meta = run(case, "meta")
-    for name, y in run(case).items():
-        assert (meta[name].is_meta, meta[name].shape, meta[name].dtype) == (True, y.shape, y.dtype)

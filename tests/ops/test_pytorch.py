@@ -11,16 +11,19 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from capsroute import check, dynamic_routing
-from capsroute.check import LAYOUTS, OPTIONS, Case
+from capsroute.check import BASE_OPTIONS, LAYOUTS, OPTIONS, Case
 from capsroute.ops.backend import OPERATORS
 from capsroute.ops.options import Options
 
 SHAPE = (3, 6, 4, 5)
 ONCE_EACH_WAY = {"capsroute::route": 1, "capsroute::route_backward": 1}
-NOT_DETACHED = tuple(option for option in OPTIONS if option != "detach")
+NOT_DETACHED = tuple(option for option in BASE_OPTIONS if option != "detach")
+COMPANIONS = ("bias", "logits", "mask", "query")
 route = partial(dynamic_routing, backend="native")
 plain = partial(dynamic_routing, backend="reference")
-plain_or_options = pytest.mark.parametrize("options", [(), OPTIONS], ids=["plain", "options"])
+plain_or_options = pytest.mark.parametrize(
+    "options", [(), BASE_OPTIONS, OPTIONS], ids=["plain", "options", "rules"]
+)
 
 
 class Router(torch.nn.Module):
@@ -30,21 +33,28 @@ class Router(torch.nn.Module):
         super().__init__()
         self.keywords = case.keywords()
 
-    def forward(self, u_hat, bias=None, logits=None, mask=None):
+    def forward(self, u_hat, bias=None, logits=None, mask=None, query=None):
         routed = dynamic_routing(
-            u_hat, bias=bias, logits=logits, mask=mask, backend="native", **self.keywords
+            u_hat,
+            bias=bias,
+            logits=logits,
+            mask=mask,
+            query=query,
+            backend="native",
+            **self.keywords,
         )
         return routed if isinstance(routed, tuple) else (routed,)
 
 
 def arguments(tensors):
-    return tuple(tensors[name] for name in ("u_hat", "bias", "logits", "mask") if name in tensors)
+    return tuple(tensors[name] for name in ("u_hat", *COMPANIONS) if name in tensors)
 
 
 def verify(function, case, device="cpu"):
     """Hold a transformed Router to the tolerance, both ways; give the operators that ran."""
     tensors = case.tensors(device)
-    leaves = {n: tensors[n].requires_grad_() for n in ("u_hat", "bias", "logits") if n in tensors}
+    names = [name for name in ("u_hat", "bias", "logits", "query") if name in tensors]
+    leaves = {name: tensors[name].requires_grad_() for name in names}
     with operators_run() as counts:
         results = dict(zip("vc", function(*arguments(tensors)), strict=False))
         upstream = [tensors[f"grad_{name}"] for name in results]
@@ -86,6 +96,8 @@ def test_one_compiled_graph_runs_the_kernels_at_every_batch_size(device, options
 
 @plain_or_options
 def test_one_compiled_graph_takes_every_shape(device, options):
+    # The counter would see the compiler start again, as it does for any float that must be fixed.
+    options = tuple(option for option in options if option != "scaled")
     first, second = Case(SHAPE, options=options), Case((7, 11, 2, 9), options=options)
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(Router(first), fullgraph=True, dynamic=True, backend=counter)
@@ -130,11 +142,11 @@ def test_opcheck(device, layout):
     # opcheck compares inputs before and after, and NaN equals nothing.
     given = case.tensors(device)
     given["u_hat"] = LAYOUTS[layout](given["u_hat"].nan_to_num().contiguous())
-    u_hat, bias, logits, mask = map(given.get, ("u_hat", "bias", "logits", "mask"))
+    companions = {name: given.get(name) for name in COMPANIONS}
     outputs = SHAPE[2] if layout == "unexpanded" else None
-    routed = (*Options(3, outputs, *[full] * 4, bias, logits, mask), u_hat)
+    routed = (*Options(3, outputs, *[full] * 4, **companions), given["u_hat"])
     sums = OPERATORS["route"](*routed, True)[2]
-    backward = (*routed, sums, given["grad_v"], given.get("grad_c"), True, full, full)
+    backward = (*routed, sums, given["grad_v"], given.get("grad_c"), True, full, full, full)
     for name, args in (("route", (*routed, True)), ("route_backward", backward)):
         operator = OPERATORS[name]
         assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
@@ -147,8 +159,10 @@ def test_opcheck(device, layout):
         (NOT_DETACHED, "contiguous"),
         (("bias", "logits", "mask", "couplings"), "contiguous"),
         (("bias", "logits"), "unexpanded"),
+        ((*COMPANIONS, "unit", "scaled", "unsquashed"), "contiguous"),
+        ((*COMPANIONS, "cosine", "replace", "couplings"), "contiguous"),
     ],
-    ids=["plain", "inputs", "outputs", "shared"],
+    ids=["plain", "inputs", "outputs", "shared", "unit", "cosine"],
 )
 def test_gradcheck_and_gradgradcheck(device, options, layout):
     case = Case((2, 3, 2, 3), dtype=torch.float64, options=options, layout=layout)
@@ -197,6 +211,21 @@ def test_vmap(device):
     masks = stack[..., 0, 0] > 0
     masked = torch.vmap(lambda mask: route(stack[0], mask=mask))(masks)
     assert_close(masked, torch.stack([route(stack[0], mask=mask) for mask in masks]))
+
+
+def test_vmap_over_queries_under_another_rule(device):
+    u, rule = votes(device), dict(agreement="cosine", scale=3, accumulate=False, squash=False)
+    queries = u.transpose(0, 1)
+    expected = torch.stack([route(u, query=query, **rule) for query in queries])
+    assert_close(torch.vmap(lambda query: route(u, query=query, **rule))(queries), expected)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_compiled_call_follows_a_scale_that_changes(device, dynamic):
+    compiled = torch.compile(route, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    u = votes(device)
+    for scale in (0.5, 2.0, 3.0, 4, 5):
+        assert_close(compiled(u, scale=scale), plain(u, scale=scale))
 
 
 def test_per_sample_gradients(device):

@@ -10,11 +10,13 @@ from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 from capsroute import check
-from capsroute.check import LAYOUTS, OPTIONS, Case
+from capsroute.check import BASE_OPTIONS, LAYOUTS, OPTIONS, Case
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 HALVES = DTYPES[2:]
 SHAPE = (2, 19, 5, 8)
+OPTION_SETS = {"plain": (), "options": BASE_OPTIONS, "rules": OPTIONS}
+each_option_set = pytest.mark.parametrize("options", OPTION_SETS.values(), ids=OPTION_SETS)
 
 
 @st.composite
@@ -24,19 +26,20 @@ def cases(draw, elements):
     J = draw(st.integers(1, 12) | st.integers(1, 70))
     B = draw(st.integers(1, 5))
     I = draw(st.integers(1, max(2, min(300, elements // (B * J * D)))))
+    offered = draw(st.sampled_from([BASE_OPTIONS, OPTIONS]))
     return Case(
         (B, I, J, D),
         r=draw(st.integers(1, 5)),
         dtype=draw(st.sampled_from(DTYPES)),
         scale=draw(st.sampled_from([1, 0.3, 0.03, 1e-3])),
         layout=draw(st.sampled_from(list(LAYOUTS))),
-        options=tuple(option for option in OPTIONS if draw(st.booleans())),
+        options=tuple(option for option in offered if draw(st.booleans())),
         seed=draw(st.integers(0, 999)),
     )
 
 
 def test_random_cases(kernel):
-    @settings(max_examples=300)
+    @settings(max_examples=400)
     @given(cases(30_000 if kernel.name == "emulated" else 100_000))
     def verify(case):
         kernel.verify_case(case)
@@ -67,24 +70,26 @@ def test_random_strides_of_every_tensor(kernel):
 
 @pytest.mark.parametrize("axis", [(), ("inputs",)], ids=["outputs", "inputs"])
 def test_every_combination_of_options(fused, axis):
-    others = [option for option in OPTIONS if option != "inputs"]
+    others = [option for option in BASE_OPTIONS if option != "inputs"]
     for chosen in itertools.product([False, True], repeat=len(others)):
         options = (*axis, *itertools.compress(others, chosen))
         fused.verify_case(Case((2, 11, 3, 4), scale=1, options=options))
 
 
-@pytest.mark.parametrize("options", [(), OPTIONS], ids=["plain", "options"])
+@each_option_set
 def test_many_iterations(fused, options):
     fused.verify_case(Case(SHAPE, r=40, scale=0.1, options=options))
 
 
-@pytest.mark.parametrize("options", [(), OPTIONS], ids=["plain", "options"])
+@each_option_set
 @pytest.mark.parametrize("shape", [(1, 3, 1024, 16), (1, 3, 2, 8192), (1, 3, 16384, 1)], ids=str)
 def test_wide_rows(fused, shape, options):
     fused.verify_case(Case(shape, options=options))
 
 
-@pytest.mark.parametrize("options", [(), ("bias", "mask", "detach"), OPTIONS], ids=str)
+@pytest.mark.parametrize(
+    "options", [*OPTION_SETS.values(), ("bias", "mask", "detach"), ("cosine",)], ids=str
+)
 @pytest.mark.parametrize(
     "shape",
     [(1, 1152, 10, 16), (9, 1152, 10, 16), (1, 256, 64, 64), (130, 50, 4, 64), (70_000, 3, 2, 4)],
@@ -173,8 +178,9 @@ def test_votes_are_not_copied(fused, layout, dtype):
     assert {address for _, address in fused.launches} == {tensors["u_hat"].data_ptr()}
 
 
-def test_outputs_equals_expanding_the_votes(kernel):
-    case = Case(SHAPE, layout="unexpanded", options=OPTIONS)
+@pytest.mark.parametrize("options", [BASE_OPTIONS, OPTIONS], ids=["options", "rules"])
+def test_outputs_equals_expanding_the_votes(kernel, options):
+    case = Case(SHAPE, layout="unexpanded", options=options)
     tensors, keywords = case.tensors(kernel.device), case.keywords()
     shared = kernel.verify(tensors, **keywords)
     del keywords["outputs"]
@@ -215,7 +221,7 @@ def test_inputs_are_left_unchanged(kernel):
     torch.testing.assert_close(tensors, case.tensors(kernel.device), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("options", [(), OPTIONS], ids=["plain", "options"])
+@each_option_set
 def test_the_same_call_gives_the_same_bits(kernel, options):
     case = Case((2, 150, 10, 8), options=options)
     first = kernel.run(case.tensors(), **case.keywords())

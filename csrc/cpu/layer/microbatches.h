@@ -42,12 +42,12 @@ class Microbatches {
     const auto skip = [&](void*& data, int64_t stride, int64_t bytes = sizeof(Real)) {
       if (data) data = static_cast<char*>(data) + microbatch.begin * stride * bytes;
     };
-    for (Strided<3>* array : {&p.logits, &p.grad_outputs, &p.grad_couplings}) {
+    for (Strided<3>* array : {&p.logits, &p.query, &p.grad_outputs, &p.grad_couplings}) {
       skip(array->data, array->stride[0]);
     }
     skip(p.mask.data, p.mask.stride[0], 1);
     skip(p.sums, p.r * p.J * p.D);
-    skip(p.outputs, p.J * p.D), skip(p.grad_bias, p.J * p.D);
+    skip(p.outputs, p.J * p.D), skip(p.grad_bias, p.J * p.D), skip(p.grad_query, p.J * p.D);
     skip(p.couplings, p.I * p.J), skip(p.grad_logits, p.I * p.J);
     // A tile's gradient is written after the last reading of its votes.
     if (p.pass == Pass::kBackward) p.grad_votes = p.votes;

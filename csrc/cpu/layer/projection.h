@@ -115,9 +115,11 @@ class Projection {
 template <typename Real>
 bool is_faster_without_votes(const Factors& call) {
   const Problem& p = call.routing;
-  const double products = 2 * p.r - 1, lanes = kLanes<Real>;
+  // The cosine agreement needs each vote's length.
+  if (!call.shared || p.agreement == Agreement::kCosine) return false;
+  const double products = 2 * p.r - !p.query.data, lanes = kLanes<Real>;
   const double with = p.I * (p.D * call.E / lanes + products * ceil_div(p.D, kLanes<Real>));
-  return call.shared && products * ceil_div(call.E, kLanes<Real>) * (p.I + 2.0 * p.D) < with;
+  return products * ceil_div(call.E, kLanes<Real>) * (p.I + 2.0 * p.D) < with;
 }
 
 template <typename Real>

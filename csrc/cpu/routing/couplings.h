@@ -1,59 +1,40 @@
-// One iteration's couplings: the softmax, over either axis, of logits + <votes, query>. The query
-// is the sum of the earlier iterations' outputs, and null in the first.
+// One iteration's couplings: the softmax, over either axis, of prior + <keys, query>, as
+// common/rule.h has them. The first iteration's query may be null.
 #pragma once
 
-#include "sweep.h"
-#include "votes.h"
+#include "keys.h"
 
 namespace capsroute::CAPSROUTE_SET {
-
-// Routes for the tiles of a sample: `depth` sets for each tile if they must outlast their sweep,
-// and otherwise for each thread.
-template <typename Real>
-class RouteStore {
- public:
-  RouteStore(const Sweep<Real>& sweep, bool lasting, int depth = 1)
-      : lasting_(lasting),
-        routes_{lasting ? sweep.tiles : sweep.threads.count, depth, sweep.p.J},
-        size_(depth * sweep.p.J) {}
-
-  Vector<Real>* operator[](const Inputs& inputs) const {
-    return routes_.data() + (lasting_ ? inputs.tile : inputs.thread) * size_;
-  }
-
- private:
-  const bool lasting_;
-  const Buffer<Vector<Real>> routes_;
-  const int64_t size_;
-};
 
 template <typename Real>
 class Couplings {
  public:
   using V = Vector<Real>;
 
-  explicit Couplings(const Sweep<Real>& sweep)
+  Couplings(const Sweep<Real>& sweep, const Keys<Real>& keys)
       : sweep_(sweep),
+        keys_(keys),
         p_(sweep.p),
         floor_(p_.leaky ? 0 : std::numeric_limits<Real>::lowest()),
         initial_(sweep, true, p_.logits.data != nullptr),
         exponentials_(sweep, true, p_.over_inputs),
         columns_{p_.over_inputs, 2, p_.J} {}
 
-  // Starts an iteration. A softmax over the inputs takes two sweeps of its own here.
+  // Starts iteration t. A softmax over the inputs takes two sweeps of its own here.
   template <typename T>
-  void start(StoredVotes<T>& votes, const V* query) {
+  void start(int t, StoredVotes<T>& votes, const V* query) {
     query_ = query;
+    replaced_ = t > 0 && !p_.accumulate;
     new_sample_ = std::exchange(sample_, sweep_.sample) != sweep_.sample;
     if (!p_.over_inputs) return;
     const int64_t J = p_.J;
     V *scales = columns_.data(), *largest = scales + J;
     sweep_.reduce_columns(largest, floor_, Max(), [&](const Inputs& inputs, V* partial) {
       V* b = exponentials_[inputs];
-      if (query) votes.read(inputs).dot(query, b);
+      if (query) keys_.agree(inputs, votes.read(inputs), query, b);
       add_initial(inputs, b);
       for (int64_t j = 0; j < J; ++j) {
-        b[j] = first_lanes(b[j], inputs.count, -std::numeric_limits<Real>::infinity());
+        b[j] = first_lanes(b[j], inputs.count, kClosed);
         partial[j] = Max()(b[j], partial[j]);
       }
     });
@@ -78,7 +59,7 @@ class Couplings {
     if (!query_ && !p_.logits.data) {
       return fill(c, J, first_lanes(splat(1 / Real(J + p_.leaky)), inputs.count));
     }
-    if (query_) votes.dot(query_, c);
+    if (query_) keys_.agree(inputs, votes, query_, c);
     add_initial(inputs, c);
     V largest = splat(floor_), total{};
     for (int64_t j = 0; j < J; ++j) largest = Max()(c[j], largest);
@@ -88,6 +69,8 @@ class Couplings {
   }
 
  private:
+  static constexpr Real kClosed = -std::numeric_limits<Real>::infinity();
+
   // Completes the logits b, which hold the agreements if there is a query.
   CAPSROUTE_INLINE void add_initial(const Inputs& inputs, V* b) const {
     if (!p_.logits.data) {
@@ -96,6 +79,10 @@ class Couplings {
     }
     V* initial = initial_[inputs];
     if (new_sample_) gather<Real>(p_.logits, inputs, p_.J, initial);
+    if (replaced_) {
+      for (int64_t j = 0; j < p_.J; ++j) b[j] += initial[j] == kClosed ? initial[j] : V{};
+      return;
+    }
     for (int64_t j = 0; j < p_.J; ++j) b[j] = initial[j] + (query_ ? b[j] : V{});
   }
 
@@ -106,6 +93,7 @@ class Couplings {
   }
 
   const Sweep<Real>& sweep_;
+  const Keys<Real>& keys_;
   const Problem& p_;
   // The least that is subtracted before exp: the leak's logit, or enough to keep -inf from NaN.
   const Real floor_;
@@ -113,6 +101,7 @@ class Couplings {
   const Buffer<V> columns_;
   const V* query_ = nullptr;
   int64_t sample_ = -1;
+  bool replaced_ = false;   // whether the initial logits now say only which routes are closed
   bool new_sample_ = true;  // whether this iteration must gather the initial logits
 };
 

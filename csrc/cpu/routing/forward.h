@@ -1,4 +1,4 @@
-// The forward pass, a sample at a time: one sweep and one squash for each iteration.
+// The forward pass, a sample at a time: one sweep and one step of the rule for each iteration.
 #pragma once
 
 #include "couplings.h"
@@ -19,7 +19,8 @@ class Forward {
         sweep_(p, threads),
         votes_(p, threads.count),
         rule_(space.outputs),
-        couplings_(sweep_),
+        keys_(sweep_),
+        couplings_(sweep_, keys_),
         routes_(sweep_, false),
         query_{size_},
         bias_{p.bias.data != nullptr, size_},
@@ -33,10 +34,10 @@ class Forward {
     sweep_.sample = sample;
     votes_.start(sample);
     const Strided<3> couplings = per_route(p_, p_.couplings);
-    const V *query = nullptr, *bias = bias_.data();
+    const V *query = rule_.start(sample, query_.data()), *bias = bias_.data();
     for (int t = 0; t < p_.r; ++t) {
       const bool last = t + 1 == p_.r;
-      couplings_.start(votes_, for_sweep(query));
+      couplings_.start(t, votes_, for_sweep(query));
       V* s = sweep_.sum([&](const Inputs& inputs, V* partial) {
         const Tile<Real> tile = votes_.read(inputs);
         V* c = routes_[inputs];
@@ -74,6 +75,7 @@ class Forward {
   Sweep<Real> sweep_;
   StoredVotes<T> votes_;
   const Rule<Real> rule_;
+  const Keys<Real> keys_;
   Couplings<Real> couplings_;
   const RouteStore<Real> routes_;
   const Buffer<V> query_, bias_, projected_;

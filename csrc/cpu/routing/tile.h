@@ -1,4 +1,4 @@
-// A tile is the votes of as many inputs as a vector has lanes. These are the three products on it.
+// A tile is the votes of as many inputs as a vector has lanes. These are the products on it.
 //
 // They use two kinds of array. "Capsules" are J rows of whole vectors, with lanes along D and
 // zeros past D. "Routes" are J vectors with a lane for each input, so that a softmax over the
@@ -31,9 +31,25 @@ struct Tile {
         [&](auto rows, auto type) { add_weighted_rows<rows(), decltype(type)>(routes, capsules); });
   }
 
-  // vote(l, j) = the sum over k < terms of routes[k][j][l] capsules[k][j]
-  void assign(const Vector<Real>* routes, const Vector<Real>* capsules, int64_t terms) const {
-    with_rows([&](auto rows) { assign_rows<rows()>(routes, capsules, terms); });
+  // vote(l, j) = the sum over k < terms of routes[k][j][l] capsules[k][j], plus itself if it `adds`
+  void assign(const Vector<Real>* routes, const Vector<Real>* capsules, int64_t terms,
+              bool adds) const {
+    with_rows([&](auto rows) {
+      if (adds) return assign_rows<rows(), true>(routes, capsules, terms);
+      assign_rows<rows(), false>(routes, capsules, terms);
+    });
+  }
+
+  // routes[j][l] = |scales[j][l] vote(l, j)|^2
+  void sum_squares(const Vector<Real>* scales, Vector<Real>* routes) const {
+    with_votes(
+        [&](auto rows, auto type) { sum_squares_rows<rows(), decltype(type)>(scales, routes); });
+  }
+
+  // The vote (l, j) of `to`, which may be this tile, = (vote(l, j) first[j][l]) second[j][l]
+  void rescale(const Vector<Real>* first, const Vector<Real>* second, const Tile& to) const {
+    with_votes(
+        [&](auto rows, auto type) { rescale_rows<rows(), decltype(type)>(first, second, to); });
   }
 
  private:
@@ -114,23 +130,64 @@ struct Tile {
     }
   }
 
+  template <int kRows, typename T>
+  __attribute__((noinline)) void sum_squares_rows(const V* scales, V* __restrict routes) const {
+    Fetches fetches = take_fetches();
+    for (int64_t j = 0; j < J; ++j) {
+      V squares[kRows] = {};
+      const Real* scale = elements(scales + j);
+      for (int64_t vector = 0; vector < vectors; ++vector) {
+        fetches.step();
+        CAPSROUTE_UNROLL
+        for (int l = 0; l < kRows; ++l) {
+          const V u = vote<T>(l, j * stride + vector * kWidth) * scale[l];
+          squares[l] += u * u;
+        }
+      }
+      routes[j] = lane_sums<kRows>(squares);
+    }
+  }
+
+  // Backwards, so that the first input overwrites the lanes that repeat its address.
   template <int kRows>
+  CAPSROUTE_INLINE void store_rows(int64_t at, const V* rows) const {
+    CAPSROUTE_UNROLL
+    for (int l = kRows - 1; l >= 0; --l) store(static_cast<Real*>(input[l]) + at, rows[l]);
+  }
+
+  template <int kRows, typename T>
+  __attribute__((noinline)) void rescale_rows(const V* first, const V* second,
+                                              const Tile to) const {
+    const Tile tile = *this;  // a copy that the stores below cannot alias
+    for (int64_t j = 0; j < to.J; ++j) {
+      const Real *a = elements(first + j), *b = elements(second + j);
+      for (int64_t at = 0; at < to.vectors * kWidth; at += kWidth) {
+        V rows[kRows];
+        CAPSROUTE_UNROLL
+        for (int l = 0; l < kRows; ++l)
+          rows[l] = (tile.template vote<T>(l, j * tile.stride + at) * a[l]) * b[l];
+        to.template store_rows<kRows>(j * to.stride + at, rows);
+      }
+    }
+  }
+
+  template <int kRows, bool kAdds>
   __attribute__((noinline)) void assign_rows(const V* routes, const V* capsules,
                                              int64_t terms) const {
     const Tile tile = *this;  // a copy that the stores below cannot alias
     for (int64_t j = 0; j < tile.J; ++j) {
       for (int64_t vector = 0; vector < tile.vectors; ++vector) {
-        V sum[kRows] = {};
+        const int64_t at = j * tile.stride + vector * kWidth;
+        V sum[kRows];
+        CAPSROUTE_UNROLL
+        for (int l = 0; l < kRows; ++l) sum[l] = kAdds ? tile.template vote<Real>(l, at) : V{};
         for (int64_t k = 0, row = j; k < terms; ++k, row += tile.J) {
           const Real* weight = elements(routes + row);
           const V factor = capsules[row * tile.vectors + vector];
           CAPSROUTE_UNROLL
           for (int l = 0; l < kRows; ++l) sum[l] += factor * weight[l];
         }
-        // Backwards, so that the first input overwrites the lanes that repeat its address.
-        const int64_t at = j * tile.stride + vector * kWidth;
-        CAPSROUTE_UNROLL
-        for (int l = kRows - 1; l >= 0; --l) store(static_cast<Real*>(tile.input[l]) + at, sum[l]);
+        tile.template store_rows<kRows>(at, sum);
       }
     }
   }

@@ -115,6 +115,15 @@ class StoredVotes : TiledArray<T> {
   Lookahead lookahead_;
 };
 
+// A term of each vote's gradient that lies along the vote: (vote inverse) weight. The factors are
+// routes, and stay apart because their product may be out of range.
+template <typename Real>
+struct OwnTerm {
+  const Tile<Real>& votes;
+  const Vector<Real>* inverses;
+  Vector<Real>* weights;
+};
+
 template <typename T>
 class StoredGradient : TiledArray<T> {
  public:
@@ -124,10 +133,15 @@ class StoredGradient : TiledArray<T> {
       : TiledArray<T>(p, p.grad_votes, sizeof(T) > 2, threads) {}
 
   // Tile::assign, on the array. Where the outputs share a row, they are only more terms of its sum.
-  void assign(const Inputs& inputs, const V* routes, const V* capsules, int terms) const {
+  void assign(const Inputs& inputs, const V* routes, const V* capsules, int terms,
+              const OwnTerm<RealOf<T>>* own = nullptr) const {
     auto tile = this->locate(inputs, inputs.thread);
     tile.J = this->rows_;
-    tile.assign(routes, capsules, terms * (this->p_.J / this->rows_));
+    if (own) {
+      for (int64_t j = tile.J; j < this->p_.J; ++j) own->weights[0] += own->weights[j];
+      own->votes.rescale(own->inverses, own->weights, tile);
+    }
+    tile.assign(routes, capsules, terms * (this->p_.J / this->rows_), own != nullptr);
     for (int l = 0; this->copied_ && l < inputs.count; ++l) {
       convert_rows(this->stored(inputs, l), this->array_.stride[2],
                    static_cast<const RealOf<T>*>(tile.input[l]), tile.stride, tile.J, this->p_.D);
