@@ -118,7 +118,8 @@ class Backward {
   const V* sweep(int step, bool wants_gq, bool mixes = false) {
     const int64_t J = p_.J;
     const bool final = step + 1 == steps_;
-    const bool wants_gb = wants_gq || p_.grad_logits || has_query_term(step);
+    const bool reaches_keys = has_query_term(step);
+    const bool wants_gb = wants_gq || reaches_keys || p_.grad_logits;
     couplings_.start(iteration(step), votes_, query(step) ? swept(step) + size_ : nullptr);
     const bool reads_votes =
         wants_gb || mixes || couplings_.reads_votes() || keys_.has_own_term(terms());
@@ -136,7 +137,7 @@ class Backward {
       if (!in_columns) differentiate_sums(inputs, tile, step, wants_gb);
       V *c = couplings(inputs, step), *gb = c + J;
       if (wants_gb) differentiate_softmax(c, gb);
-      if (has_query_term(step)) keys_.take_gradient(inputs, gb);
+      if (reaches_keys) keys_.take_gradient(inputs, gb);
       if (mixes) tile.add_weighted(c, partial + size_);
       if (wants_gq) keys_.add_weighted(inputs, tile, gb, partial);
       // This comes last, since the gradient may take the place of the votes.

@@ -49,7 +49,8 @@ class Couplings {
   bool reads_votes() const { return query_ && !p_.over_inputs; }
 
   // The couplings of one tile, with 0 in the lanes past its inputs.
-  void compute(const Inputs& inputs, const Tile<Real>& votes, V* __restrict c) const {
+  CAPSROUTE_INLINE void compute(const Inputs& inputs, const Tile<Real>& votes,
+                                V* __restrict c) const {
     const int64_t J = p_.J;
     if (p_.over_inputs) {
       const V *exponentials = exponentials_[inputs], *scales = columns_.data();

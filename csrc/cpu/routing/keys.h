@@ -28,26 +28,18 @@ class Keys {
   CAPSROUTE_INLINE void agree(const Inputs& inputs, const Tile<Real>& votes, const V* query,
                               V* __restrict b) const {
     votes.dot(query, b);
-    if (!cosine_) return;
-    if (std::exchange(measured_.data()[inputs.tile], inputs.sample) != inputs.sample) {
-      measure(inputs, votes);
-    }
-    multiply(b, inverses_[inputs], b);
-    if (differentiates_) std::copy_n(b, p_.J, agreements_[inputs]);
+    if (cosine_) normalise(inputs, votes, b);
   }
 
   // Backward calls this after each `agree`, with the gradient of that b.
   CAPSROUTE_INLINE void take_gradient(const Inputs& inputs, const V* gb) const {
-    if (!differentiates_) return;
-    const V* agreements = agreements_[inputs];
-    V* along = along_[inputs];
-    for (int64_t j = 0; j < p_.J; ++j) along[j] += gb[j] * agreements[j];
+    if (differentiates_) add_along(inputs, gb);
   }
 
   // capsules += the sum over the inputs of gb k. It follows `agree`.
   CAPSROUTE_INLINE void add_weighted(const Inputs& inputs, const Tile<Real>& votes, const V* gb,
                                      V* capsules) const {
-    votes.add_weighted(cosine_ ? multiply(gb, inverses_[inputs], spare_[inputs]) : gb, capsules);
+    votes.add_weighted(cosine_ ? over_lengths(inputs, gb, spare_[inputs]) : gb, capsules);
   }
 
   // Whether a vote's gradient has a term along the vote itself, beside those of `terms` routes.
@@ -55,13 +47,13 @@ class Keys {
 
   // (w - k <k, w>) / |u| as terms: divides each gb by |u|, and gives the term along the vote.
   // Every second of the `terms` sets of routes is a gb.
-  OwnTerm<Real> to_votes(const Inputs& inputs, const Tile<Real>& votes, V* routes,
-                         int terms) const {
+  __attribute__((noinline)) OwnTerm<Real> to_votes(const Inputs& inputs, const Tile<Real>& votes,
+                                                   V* routes, int terms) const {
     V *inverses = inverses_[inputs], *along = along_[inputs];
     // On a line k is 1 or -1. Its gradient is 0, where the terms would leave their roundings.
     if (p_.D == 1) fill(inverses, p_.J, V{});
     for (int term = 1; term < terms; term += 2) {
-      multiply(routes + term * p_.J, inverses, routes + term * p_.J);
+      over_lengths(inputs, routes + term * p_.J, routes + term * p_.J);
     }
     for (int64_t j = 0; j < p_.J; ++j) along[j] *= -inverses[j];
     return {votes, inverses, along};
@@ -70,9 +62,27 @@ class Keys {
  private:
   static constexpr int kWidth = kLanes<Real>;
 
-  CAPSROUTE_INLINE V* multiply(const V* a, const V* b, V* product) const {
-    for (int64_t j = 0; j < p_.J; ++j) product[j] = a[j] * b[j];
-    return product;
+  // The cosine's work is out of line, where it does not slow the other rules' sweeps.
+  __attribute__((noinline)) V* over_lengths(const Inputs& inputs, const V* routes,
+                                            V* result) const {
+    const V* inverses = inverses_[inputs];
+    for (int64_t j = 0; j < p_.J; ++j) result[j] = routes[j] * inverses[j];
+    return result;
+  }
+
+  __attribute__((noinline)) void normalise(const Inputs& inputs, const Tile<Real>& votes,
+                                           V* b) const {
+    if (std::exchange(measured_.data()[inputs.tile], inputs.sample) != inputs.sample) {
+      measure(inputs, votes);
+    }
+    over_lengths(inputs, b, b);
+    if (differentiates_) std::copy_n(b, p_.J, agreements_[inputs]);
+  }
+
+  __attribute__((noinline)) void add_along(const Inputs& inputs, const V* gb) const {
+    const V* agreements = agreements_[inputs];
+    V* along = along_[inputs];
+    for (int64_t j = 0; j < p_.J; ++j) along[j] += gb[j] * agreements[j];
   }
 
   // Finds a tile's inverse lengths, once for each sample.
