@@ -245,6 +245,7 @@ CASES = (
     Case((19, 67, 5, 7), E=11, options=_ALL_BUT_INPUTS),
     Case((5, 37, 4, 32), E=20, options=BASE_OPTIONS, layout="shared", dtype=torch.float64),
     Case((19, 67, 5, 7), E=11, options=(*RULES, "logits", "mask")),
+    Case((5, 37, 4, 8), E=20, options=_ALL_BUT_INPUTS, layout="shared"),
     Case((3, 150, 3, 16), E=8, options=("unit", "scaled", "query", "mask"), layout="shared"),
     Case((3, 37, 4, 8), E=3, options=("mask",), layout="shared"),
 )

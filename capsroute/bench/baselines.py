@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..ops.options import real_dtype
+from ..ops.reference import only_closed
 
 Routed = Tensor | tuple[Tensor, Tensor]
 
@@ -123,7 +124,7 @@ def route(
     keys = sweeps.votes.detach() if detach else sweeps.votes
     # Dividing the agreements moves fewer bytes than a normalised copy of the votes.
     lengths = _lengths(keys) if agreement == "cosine" else None
-    afresh = None if b is None or accumulate else b.detach().masked_fill(b != -math.inf, 0)
+    afresh = None if b is None or accumulate else only_closed(b)
 
     def agree(b: Tensor | None, q: Tensor) -> Tensor:
         found = sweeps.agree(keys, q if scale == 1 else scale * q)

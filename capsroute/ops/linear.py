@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import methods, microbatches, reference, routing, votes
+from . import methods, microbatches, reference, routing, votes, without_votes
 from .autograd import Operation, Tensors
-from .backend import BACKENDS, BackendName, check_same_device, is_fused
+from .backend import BACKENDS, BackendName, allows_kernels, check_same_device, is_fused
 from .options import (
     Agreement,
     Options,
@@ -92,12 +92,19 @@ def _by_products(options: Options, x: Tensor, weight: Tensor) -> Tensors:
     return MICROBATCHES.fused(options, x.contiguous(), weight.contiguous())
 
 
+def _by_steps(options: Options, x: Tensor, weight: Tensor) -> Tensors:
+    return without_votes.route(routing.route_fused, options, x, weight)
+
+
 def fits_gpu_kernel(dtype: torch.dtype, J: int, D: int, E: int) -> bool:
     """As in csrc/cuda/layer/plan.h."""
     return dtype != torch.float64 and J <= 32 and D <= 16 and E <= 16
 
 
 _ON_A_GPU = methods.Choice("the layer", Options, {"products": _by_products, "kernel": _by_kernel})
+_SHARED_ON_A_GPU = methods.Choice(
+    "the shared layer", Options, {"steps": _by_steps, **_ON_A_GPU.methods}
+)
 
 
 def _fused(options: Options, x: Tensor, weight: Tensor) -> Tensors:
@@ -106,11 +113,14 @@ def _fused(options: Options, x: Tensor, weight: Tensor) -> Tensors:
         return routing.route_fused(options, _all_votes(options, x, weight))
     if BACKENDS[x.device.type].fuses_layer:
         return _by_kernel(options, x, weight)
-    if not methods.are_open(x.device):
-        return _by_products(options, x, weight)
-    fits = has_plain_rule(options) and fits_gpu_kernel(x.dtype, *weight.shape[1:])
-    method = _ON_A_GPU.pick(("kernel",) if fits else (), options, x, weight)
-    return _ON_A_GPU.methods[method](options, x, weight)
+    by_steps = without_votes.is_less_work(options, x, weight)
+    choice = _SHARED_ON_A_GPU if by_steps else _ON_A_GPU
+    method = choice.established
+    if methods.are_open(x.device):
+        fits = has_plain_rule(options) and fits_gpu_kernel(x.dtype, *weight.shape[1:])
+        challengers = (("products",) if by_steps else ()) + (("kernel",) if fits else ())
+        method = choice.pick(challengers, options, x, weight)
+    return choice.methods[method](options, x, weight)
 
 
 @fx_leaf
@@ -168,6 +178,9 @@ def capsule_linear(
     )
     if is_fused(backend, x.device, shape) and x.shape[2] > 0:
         v, c = _fused(options, x, weight)
+    elif allows_kernels(backend) and without_votes.is_less_work(options, x, weight):
+        # No kernel can run. Tracers and backend="reference" get the layer as it is defined.
+        v, c = without_votes.route(reference.route, options, x, weight)
     else:
         v, c = _plain(options, x, weight)
     return (v, c) if return_couplings else v

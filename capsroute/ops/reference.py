@@ -48,6 +48,16 @@ def _couplings(b: Tensor, dim: int, leaky: bool) -> Tensor:
     return c.masked_fill(closed, 0)
 
 
+def only_closed(logits: Tensor) -> Tensor:
+    """What remains of logits that do not accumulate: -inf on closed routes, and otherwise 0."""
+    return logits.detach().masked_fill(logits != -math.inf, 0)
+
+
+def joined(c: Tensor, v: Tensor) -> Tensor:
+    """Constant couplings still have a gradient, of zero: an empty sum joins them to v's graph."""
+    return c + v[:, None, :, :0].sum(-1) if v.requires_grad and not c.requires_grad else c
+
+
 def route(options: Options, u_hat: Tensor) -> tuple[Tensor, Tensor]:
     """Return the outputs [B, J, D] and the last couplings [B, I, J] for checked arguments."""
     r, bias, logits, mask = options.r, options.bias, options.logits, options.mask
@@ -64,8 +74,7 @@ def route(options: Options, u_hat: Tensor) -> tuple[Tensor, Tensor]:
     def agreement(q: Tensor) -> Tensor:
         return (keys * (q if options.scale == 1 else options.scale * q)[:, None]).sum(-1)
 
-    # Logits that do not accumulate start again from these.
-    afresh = None if options.accumulate else b.detach().masked_fill(b != -math.inf, 0)
+    afresh = None if options.accumulate else only_closed(b)
     if options.query is not None:
         b = b + agreement(options.query)
     for t in range(1, r + 1):
@@ -79,7 +88,4 @@ def route(options: Options, u_hat: Tensor) -> tuple[Tensor, Tensor]:
             q = squash(s) if options.agreement == SQUASH else unit(s)
             b = (b if afresh is None else afresh) + agreement(q)
     v = squash(s) if options.squash else s
-    if v.requires_grad and not c.requires_grad:
-        # Constant couplings still have a gradient, of zero: an empty sum joins them to the graph.
-        c = c + v[:, None, :, :0].sum(-1)
-    return v.to(u_hat.dtype).contiguous(), c.to(u_hat.dtype).contiguous()
+    return v.to(u_hat.dtype).contiguous(), joined(c, v).to(u_hat.dtype).contiguous()

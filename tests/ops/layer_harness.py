@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from capsroute import capsule_linear, check
 from capsroute.check import BASE_OPTIONS, OPTIONS, Case
+from capsroute.ops import without_votes
 from capsroute.ops.backend import BACKENDS, COMPOSITES
 
 B, I, J, D = SHAPE = (5, 11, 4, 6)
@@ -16,7 +17,10 @@ SMALL = Case(SHAPE, E=E, options=BASE_OPTIONS)
 RULED = Case(SHAPE, E=E, options=OPTIONS)
 
 
-def without_layer_kernel(monkeypatch):
+def without_layer_kernel(monkeypatch, by_steps=False):
+    """Send the CPU's layer a GPU's way: by batched products, or where it can by single steps."""
+    if not by_steps:
+        monkeypatch.setattr(without_votes, "is_less_work", lambda *_: False)
     backend = BACKENDS["cpu"]
     monkeypatch.setattr(backend, "fuses_layer", False)
     monkeypatch.setattr(backend, "operators", backend.operators | COMPOSITES)

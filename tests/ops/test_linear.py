@@ -47,6 +47,8 @@ both_halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], 
         *INSTRUCTION_SETS,
         "whole",
         "microbatches",
+        "steps",
+        "emulated steps",
         "emulated microbatches",
         "emulated kernel",
         GPU,
@@ -59,10 +61,11 @@ def path(request, monkeypatch):
     name = request.param
     if name.endswith("microbatches"):
         monkeypatch.setattr(microbatches, "MOST_BYTES", 2 * I * J * D * 4)
-    if name in ("whole", "microbatches"):
-        without_layer_kernel(monkeypatch)
+    if name in ("whole", "microbatches", "steps"):
+        without_layer_kernel(monkeypatch, by_steps=name == "steps")
+    method = name.split()[-1].replace("microbatches", "products")
     switch = emulator.active if "emulated" in name else INSTRUCTION_SETS.get(name)
-    with (switch or contextlib.nullcontext)(), methods.forced(name.split()[-1]):
+    with (switch or contextlib.nullcontext)(), methods.forced(method):
         yield "cuda" if name.startswith("cuda") else "cpu"
 
 
