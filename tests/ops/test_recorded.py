@@ -7,14 +7,36 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import ROOT
 
-from capsroute import dynamic_routing
+from capsroute import capsule_linear, dynamic_routing, squash
 
 FILES = sorted((ROOT / "tests/recorded").glob("*.npz"))
 INPUTS = ("u_hat", "bias", "logits", "mask", "grad_v")
 PAGE = (ROOT / "docs" / "moving-over.md").read_text(encoding="utf-8")
-SWAPS = re.findall(r"^\| ([\w-]+).* \| (.*) \| `(dynamic_routing.*)` \|$", PAGE, re.MULTILINE)
+
+
+def swaps_under(title):
+    """The rows of a section's table: the first word, the tensors and the code."""
+    section = PAGE.split(f"# {title}\n")[1].split("\n#")[0]
+    return re.findall(r"^\| ([\w-]+).* \| (.*) \| `(.*)` \|$", section, re.MULTILINE)
+
+
+def each_of(swaps):
+    return pytest.mark.parametrize(
+        ("author", "tensors", "swap"), swaps, ids=[row[0] for row in swaps]
+    )
+
+
+SWAPS, RULE_SWAPS = swaps_under("One-line swaps"), swaps_under("Other rules")
+TRANSCRIBED_SWAPS = swaps_under("Swaps that rest on a transcription")
+RULE_FILES = {
+    "Kaggle": "kaggle-text",
+    "Ugenteraan": "deepcaps-classes",
+    "apple": "apple-step",
+    "VinAIResearch": "ucaps-2d",
+}
 
 
 def load(file):
@@ -30,6 +52,7 @@ def assert_near(result, recorded, tolerance):
 
 def test_the_recordings_and_swaps_are_found():
     assert (len(FILES), len(SWAPS)) == (11, 12)
+    assert (len(RULE_SWAPS), len(TRANSCRIBED_SWAPS)) == (len(RULE_FILES), len(TRANSCRIPTIONS))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -56,7 +79,7 @@ def arrange(x, ours, theirs):
     return x.contiguous()[tuple(None if axis == "1" else slice(None) for axis in theirs)]
 
 
-@pytest.mark.parametrize(("author", "tensors", "swap"), SWAPS, ids=[row[0] for row in SWAPS])
+@each_of(SWAPS)
 def test_documented_swap(author, tensors, swap):
     (file,) = (f for f in FILES if f.name.startswith(author.replace("labml", "gram-ai")))
     arrays, options, tolerance = load(file)
@@ -80,3 +103,67 @@ def test_documented_swap(author, tensors, swap):
     v.backward(arrays["grad_v"])
     assert_near(v, arrays["v"], tolerance)
     assert_near(votes.grad, grad, tolerance)
+
+
+def evaluate(swap, kernel, names):
+    calls = {
+        f.__name__: partial(f, backend=kernel.backend) for f in (dynamic_routing, capsule_linear)
+    }
+    return eval(swap, {"F": F, "squash": squash, **calls, **names})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@each_of(RULE_SWAPS)
+def test_documented_swap_of_another_rule(kernel, author, tensors, swap, dtype):
+    with np.load(ROOT / f"tests/recorded/rules/{RULE_FILES[author]}.npz") as recording:
+        arrays = {name: torch.from_numpy(x) for name, x in recording.items() if x.ndim}
+        tolerance = float(recording["tolerance"])
+    sizes, inputs = dict(zip("BJD", arrays["v"].shape, strict=False)), {}
+    for name, axes in re.findall(r"`(\w+) \[(.*?)\]`", tensors):
+        inputs[name] = arrays[name].to(kernel.device, dtype).requires_grad_()
+        sizes.update(zip(axes.split(", "), arrays[name].shape, strict=True))
+
+    v = evaluate(swap, kernel, sizes | inputs)
+
+    v.backward(arrays["grad_v"].to(v))
+    assert_near(v.cpu(), arrays["v"], tolerance)
+    for name, x in inputs.items():
+        assert_near(x.grad.cpu(), arrays[f"grad_{name}"], tolerance)
+
+
+def keras_loop(u, replaces=False, normalises=False):
+    b = torch.zeros_like(u[..., 0])
+    for _ in range(3):
+        s = (b.softmax(2)[..., None] * u).sum(1)
+        length = s.norm(dim=-1, keepdim=True)
+        v = s * length / (0.5 + length**2)
+        agreement = (u * (s / length if normalises else v)[:, None]).sum(-1)
+        b = agreement if replaces else b + agreement
+    return v
+
+
+def easyrec_loop(u, b0, mask):
+    b, fixed = b0, u.detach()
+    for _ in range(2):
+        s = (b.softmax(2) * mask[..., None]).mT @ fixed
+        b = 20 * F.normalize(fixed, dim=-1) @ F.normalize(s, dim=-1).mT
+    return (b.softmax(2) * mask[..., None]).mT @ u
+
+
+TRANSCRIPTIONS = {
+    "andyweizhao": keras_loop,
+    "Keras": partial(keras_loop, replaces=True),
+    "bojone": partial(keras_loop, replaces=True, normalises=True),
+    "EasyRec": easyrec_loop,
+}
+
+
+@each_of(TRANSCRIBED_SWAPS)
+def test_documented_swap_equals_its_transcription(kernel, seeded, author, tensors, swap):
+    sizes, inputs = dict(B=2, I=15, J=3, D=6), {}
+    for name, axes in re.findall(r"`(\w+) \[(.*?)\]`", tensors):
+        x = torch.randn([sizes[axis] for axis in axes.split(", ")], dtype=torch.float64)
+        inputs[name] = (x > -1 if name == "mask" else x).to(kernel.device)
+    u = inputs["u"].requires_grad_()
+    results = evaluate(swap, kernel, sizes | inputs), TRANSCRIPTIONS[author](**inputs)
+    torch.testing.assert_close(*((v, torch.autograd.grad(v.cos().sum(), u)) for v in results))
