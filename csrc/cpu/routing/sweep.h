@@ -34,8 +34,10 @@ class Sweep {
 
   // Calls visit(inputs, partial) for each tile of unmasked inputs, to combine something into the
   // `size` vectors of `partial`. Gives those of the whole sample, which last until the next sweep.
+  // It is flattened, since a small sample cannot repay the calls within a visit.
   template <typename Combine, typename Visit>
-  V* reduce(int64_t size, Real identity, Combine combine, const Visit& visit) const {
+  __attribute__((flatten)) V* reduce(int64_t size, Real identity, Combine combine,
+                                     const Visit& visit) const {
     V* partials = partials_.data();
     // A shared sample may be too large for the cache, so each sweep starts where the last ended.
     const bool backwards = threads.count > 1 && (backwards_ = !backwards_);
