@@ -16,7 +16,7 @@ def measure(workload: Workload, device: torch.device) -> dict[str, Any]:
     tensors = workload.tensors(device)
     arguments = (*Options(), tensors["u_hat"])
     sums = operators["route"](*arguments, True)[2]
-    upstream, wanted = (tensors["grad_v"], None), (True, False, False)
+    upstream, wanted = (tensors["grad_v"], None), (True, False, False, False)
     kernels = {
         "forward": lambda: operators["route"](*arguments, False),
         "backward": lambda: operators["route_backward"](*arguments, sums, *upstream, *wanted),

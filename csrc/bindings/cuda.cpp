@@ -15,7 +15,7 @@ using torch::stable::accelerator::DeviceGuard;
 
 void run_routing(const Problem& problem, const Tensor& votes) {
   on_device_of(votes, [&](const Stream& stream) {
-    Job job{problem, plan_for_device(problem, ForcedPlan::get()), nullptr};
+    Job job(problem, plan_for_device(Request(problem), ForcedPlan::get()));
     OptionalTensor workspace;
     if (const int64_t bytes = job.plan.workspace_bytes()) {
       workspace = kDevice.empty(votes, {bytes}, ScalarType::Byte);
@@ -27,7 +27,7 @@ void run_routing(const Problem& problem, const Tensor& votes) {
 
 }  // namespace
 
-const Device kDevice{run_routing, run_squash, false, throw_cuda_out_of_memory, nullptr};
+const Device kDevice{run_routing, run_squash, throw_cuda_out_of_memory, nullptr};
 
 void on_device_of(const Tensor& tensor, const std::function<void(const Stream&)>& use) {
   STD_TORCH_CHECK(tensor.is_cuda(), "every tensor must be on the same device");
@@ -50,7 +50,7 @@ PYBIND11_MODULE(_cuda, module) {
   });
   bind_plan(module, [](const Problem& problem, int device) {
     const DeviceGuard guard(device);
-    return plan_for_device(problem, ForcedPlan::get());
+    return plan_for_device(Request(problem), ForcedPlan::get());
   });
   bind_layer(module);
 }

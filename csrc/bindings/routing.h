@@ -32,17 +32,14 @@ Results route(const Options& options, Tensor votes, bool keep) {
   return results;
 }
 
-// A tensor for the votes' gradient, with `rows` of the J for each input.
-inline Tensor new_gradient(const Device& device, const Options& options, const Tensor& votes,
-                           int64_t rows) {
+inline Tensor new_gradient(const Device& device, const Options& options, const Tensor& votes) {
   if (!options.outputs) {
     // In the votes' own order of axes, so that undoing a permute upstream needs no copy.
     const Tensor like = device.allocate([&] { return torch::stable::empty_like(votes); });
     // Where another axis of the votes has stride 1 too, that order may not end with D.
     if (votes.size(3) == 1 || like.stride(3) == 1) return like;
   }
-  return device.empty(votes, {votes.size(0), votes.size(1), rows, votes.size(3)},
-                      votes.scalar_type());
+  return device.empty(votes, votes.sizes(), votes.scalar_type());
 }
 
 // The kernels write the votes' gradient whether or not it is wanted.
@@ -56,16 +53,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> route_backward(const Options& options
   const auto [grad_bias, grad_logits, grad_query] =
       call.backward(sums, grad_outputs, grad_couplings, want_bias, want_logits, want_query);
   Problem& p = call.problem;
-  const bool kernel_sums = options.outputs && kDevice.sums_over_outputs;
-  Tensor grad_votes = new_gradient(kDevice, options, votes, kernel_sums ? 1 : p.J);
+  const Tensor grad_votes = new_gradient(kDevice, options, votes);
   p.grad_votes = rows_of(grad_votes);
-  if (kernel_sums) p.grad_votes.stride[2] = 0;
+  if (options.outputs) p.grad_votes.stride[2] = 0;
   kDevice.route(p, votes);
-  if (options.outputs && !kernel_sums) {
-    const int64_t outputs[] = {2};
-    Tensor total = new_gradient(kDevice, options, votes, 1);
-    grad_votes = torch::stable::sum_out(total, grad_votes, outputs, true);
-  }
   return {grad_votes, grad_bias, grad_logits, grad_query};
 }
 

@@ -37,7 +37,6 @@ struct CudaOutOfMemory : pybind11::builtin_exception {
 struct Device {
   void (*route)(const Problem& problem, const Tensor& votes);
   void (*squash)(const Squashing& call, const Tensor& s);
-  bool sums_over_outputs;  // whether `route` can add the votes' gradient up over J
   void (*throw_out_of_memory)(const std::string& wanted);
   Tensor (*prepare)(Tensor fresh);  // optional: readies a new, dense tensor for its first writes
 

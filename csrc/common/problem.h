@@ -61,7 +61,7 @@ struct Problem {
   // Backward only.
   Strided<3> grad_outputs;    // T [B, J, D]; absent means zero
   Strided<3> grad_couplings;  // T [B, I, J]; absent means zero
-  // T [B, I, J, D]; the stride of D is 1. On the CPU that of J may be 0, which sums over J.
+  // T [B, I, J, D]; the stride of D is 1. That of J may be 0, which sums over J.
   Strided<3> grad_votes;
   void* grad_bias;    // Real [B, J, D], optional
   void* grad_logits;  // Real [B, I, J], optional

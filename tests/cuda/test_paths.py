@@ -48,6 +48,10 @@ PATHS = {
     "long votes": ((2, 3, 2, 530), dict(team="block", threads=128), dict(segments=1)),
     "long votes, segments": ((1, 3, 2, 1100), dict(team="block", threads=64), dict(segments=4)),
     "state in the workspace": ((1, 3, 3, 9000), dict(team="block"), dict(state_in_shared=False)),
+    "short votes": ((2, 41, 5, 8), dict(team="block", threads=64, slots=2), dict(form="narrow")),
+    "padded votes": ((2, 23, 3, 24), dict(team="cluster", blocks=3), dict(form="narrow")),
+    "short votes, wide rows": ((2, 9, 45, 4), dict(team="block"), dict(form="wide")),
+    "padded votes, wide rows": ((2, 9, 5, 100), dict(team="grid", blocks=2), dict(form="wide")),
     "8-byte copies": ((2, 13, 5, 10), dict(team="block"), dict(unit=8)),
     "4-byte copies": ((2, 13, 7, 19), dict(team="block", threads=32, slots=2), dict(unit=4)),
     "one number": ((2, 70, 1, 1), dict(team="block"), dict(unit=4)),
@@ -61,6 +65,9 @@ VARIANTS = {
     "float16": dict(dtype=torch.float16, options=("mask", "detach"), layout="offset"),
     "float64": dict(dtype=torch.float64, options=("logits", "detach"), r=2),
     "large": dict(scale=30.0, r=2),
+    "rules": dict(options=(*check.RULES, "logits", "mask"), r=2),
+    "unit": dict(dtype=torch.bfloat16, options=("unit", "query", "inputs", "detach"), r=2),
+    "summed": dict(options=("logits", "mask"), layout="unexpanded", r=2),
 }
 every_path = pytest.mark.parametrize("path", PATHS)
 every_variant = pytest.mark.parametrize("variant", VARIANTS)

@@ -57,7 +57,7 @@ struct Block {
 struct Copy {
   void* to;
   const void* from;
-  int bytes;
+  int bytes, read;
 };
 
 struct Thread {
@@ -260,12 +260,12 @@ const void* in_peer(const void* address, int rank) {
   return m.blocks[rank].shared.data() + shared_offset(address, 1);
 }
 
-void start_copy(void* shared, const void* source, int bytes, bool wanted) {
+void start_copy(void* shared, const void* source, int bytes, int read) {
   shared_offset(shared, bytes);
   machine().require((uintptr_t(shared) | uintptr_t(source)) % bytes == 0, "a misaligned copy");
   // On a GPU it may land at any moment until its wait, so nothing there can be trusted meanwhile.
   std::memset(shared, kPoison, bytes);
-  self().copies.back().push_back({shared, wanted ? source : nullptr, bytes});
+  self().copies.back().push_back({shared, source, bytes, read});
 }
 
 void commit_copies() { self().copies.emplace_back(); }
@@ -273,7 +273,8 @@ void commit_copies() { self().copies.emplace_back(); }
 void land_copies(size_t pending) {
   for (auto& groups = self().copies; groups.size() > pending + 1; groups.pop_front()) {
     for (const Copy& copy : groups.front()) {
-      copy.from ? std::memcpy(copy.to, copy.from, copy.bytes) : std::memset(copy.to, 0, copy.bytes);
+      std::memset(copy.to, 0, copy.bytes);
+      std::memcpy(copy.to, copy.from, copy.read);
     }
   }
 }

@@ -55,7 +55,7 @@ char* shared_memory();
 bool barrier(Scope scope, Site site, bool vote = false);
 uint64_t exchange(uint64_t value, int lane, Site site);
 const void* in_peer(const void* address, int rank);
-void start_copy(void* shared, const void* source, int bytes, bool wanted);  // else of zeros
+void start_copy(void* shared, const void* source, int bytes, int read);  // the rest is zeros
 void commit_copies();
 void land_copies(size_t pending);
 

@@ -53,13 +53,13 @@ void release() {
 }
 
 void run_routing(const Problem& problem, const Tensor&) {
-  cuda::Job job{problem, make_plan(problem, limits, cuda::ForcedPlan::get()), nullptr};
+  cuda::Job job(problem, make_plan(cuda::Request(problem), limits, cuda::ForcedPlan::get()));
   const cuda::Plan& plan = last_plans[problem.pass == Pass::kBackward] = job.plan;
   STD_TORCH_CHECK(plan.shared_bytes <= limits.shared_per_block, "too much shared memory");
   const Guarded workspace(plan.workspace_bytes());
   job.workspace = workspace.data();
   const auto kernel = reinterpret_cast<void (*)(cuda::Job)>(
-      cuda::kernel_for(problem.dtype, problem.pass, plan.form));
+      cuda::kernel_for(problem.dtype, problem.pass, plan.kernel));
   run_kernel({[&] { kernel(job); },
               {plan.teams * plan.blocks, plan.threads, plan.shared_bytes},
               plan.team,
@@ -86,7 +86,7 @@ PYBIND11_MODULE(_emulator, module) {
       "last_plan", [](bool backward) { return cuda::describe(last_plans[backward]); },
       pybind11::arg("backward"));
   cuda::bind_plan(module, [](const Problem& problem, int) {
-    return make_plan(problem, limits, cuda::ForcedPlan::get());
+    return make_plan(cuda::Request(problem), limits, cuda::ForcedPlan::get());
   });
   cuda::bind_layer(module);
 }
@@ -95,7 +95,7 @@ PYBIND11_MODULE(_emulator, module) {
 
 namespace capsroute::cuda {
 
-const Device kDevice{emulator::run_routing, run_squash, false, throw_cuda_out_of_memory,
+const Device kDevice{emulator::run_routing, run_squash, throw_cuda_out_of_memory,
                      emulator::poisoned};
 
 void on_device_of(const Tensor&, const std::function<void(const Stream&)>& use) {

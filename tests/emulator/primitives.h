@@ -16,6 +16,7 @@
 #define CAPSROUTE_UNROLL
 #define CAPSROUTE_UNROLL_BY_4
 #define CAPSROUTE_KEEP_LOOP
+#define CAPSROUTE_RARELY(condition) (condition)
 #define __CUDA_ARCH_LIST__ 0
 
 namespace capsroute::cuda {
@@ -35,6 +36,12 @@ void launch_kernel(void (*kernel)(Argument), const Grid& grid, Argument argument
   if (grid.shared_bytes > kSharedBytes)
     throw std::runtime_error("emulator: too much shared memory");
   emulator::run_kernel({[&] { kernel(argument); }, grid});
+}
+
+inline int first_shared_address() { return 0; }
+template <typename T>
+T* at_shared(int address) {
+  return reinterpret_cast<T*>(shared_memory() + address);
 }
 
 template <typename T>
@@ -70,13 +77,18 @@ const T* in_peer(const T* address, int rank) {
 }
 
 template <typename Word>
-void copy_async(Word* shared, const Word* source, bool wanted) {
-  emulator::start_copy(shared, source, sizeof(Word), wanted);
+void copy_async(Word* shared, const Word* source, bool wanted, bool active = true) {
+  if (active) emulator::start_copy(shared, source, sizeof(Word), wanted ? sizeof(Word) : 0);
 }
 
 template <typename Word>
-void store_to_device(Word* to, Word word) {
-  *to = word;
+void copy_part_async(Word* shared, const Word* source, int bytes) {
+  emulator::start_copy(shared, source, sizeof(Word), bytes);
+}
+
+template <typename T>
+T* in_device_memory(T* address) {
+  return address;
 }
 
 template <int kPending>
@@ -91,12 +103,17 @@ inline void prefetch_to_l2(const void* source, unsigned bytes) {
   (void)range[0], (void)range[bytes - 1];
 }
 
-inline int afresh(int x) { return x; }
+template <typename T>
+T opaque(T x) {
+  return x;
+}
 
 inline float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? 0 : x; }
 inline float fast_exp(float x) { return std::exp2(x * 1.442695041f); }
 inline float moderate_exp(float x) { return flushed(fast_exp(x)); }
 inline float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }
+inline float fast_inverse_root(float x) { return 1 / std::sqrt(flushed(x)); }
+inline double fast_inverse_root(double x) { return 1 / std::sqrt(x); }
 inline double fast_exp(double x) { return std::exp(x); }
 inline double moderate_exp(double x) { return std::exp(x); }
 inline double fast_reciprocal(double x) { return 1 / x; }

@@ -40,7 +40,7 @@ inline Tensor on_huge_pages(Tensor fresh) {
   return fresh;
 }
 
-inline constexpr Device kDevice{solve, squash, true, throw_cpu_out_of_memory, on_huge_pages};
+inline constexpr Device kDevice{solve, squash, throw_cpu_out_of_memory, on_huge_pages};
 
 inline void solve_layer(const Factors& factors, const Tensor& x, Tensor*) {
   const Problem& p = factors.routing;

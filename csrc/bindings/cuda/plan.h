@@ -47,8 +47,9 @@ inline pybind11::dict describe(const Plan& plan) {
   return pybind11::dict(
       "team"_a = kTeamNames[int(plan.team)], "blocks"_a = plan.blocks, "teams"_a = plan.teams,
       "threads"_a = plan.threads, "rows"_a = plan.rows, "steps"_a = plan.full.steps,
-      "slots"_a = plan.stages, "resident"_a = plan.resident, "segments"_a = plan.segments,
-      "scatter"_a = plan.scatter, "form"_a = kFormNames[int(plan.form)], "unit"_a = plan.unit,
+      "slots"_a = plan.full.stages, "resident"_a = plan.resident, "segments"_a = plan.segments,
+      "scatter"_a = plan.scatter, "form"_a = kFormNames[int(plan.kernel.form)],
+      "plain"_a = !plan.kernel.options, "unit"_a = plan.unit,
       "state_in_shared"_a = plan.state.shared, "shared_bytes"_a = plan.shared_bytes,
       "workspace_bytes"_a = plan.workspace_bytes());
 }

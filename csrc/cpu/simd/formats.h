@@ -20,7 +20,7 @@ void with_type(Dtype dtype, const Use& use) {
   use(Float16{});
 }
 
-// Whether widening a vector of halves is so cheap that each product may do it afresh.
+// Whether widening a vector of halves is so cheap that each product may do it opaque.
 #ifdef CAPSROUTE_X86_CONVERSIONS
 constexpr bool kWidensOnLoad = true;
 #else

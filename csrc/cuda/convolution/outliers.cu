@@ -33,7 +33,7 @@ CAPSROUTE_KERNEL(kSearchThreads) void search_kernel(CAPSROUTE_ARGUMENT const Sea
         const float number = load<decltype(type)>(maps.data, start + c * maps.stride[1]);
         sum[0] += number * number;
       }
-      sum_over_lanes(sum, 5);
+      sum_over_lanes(sum, kWarp);
       if (lane_index() == 0) squares[position] = sum[0];
     }
   });

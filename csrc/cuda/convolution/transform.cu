@@ -120,7 +120,7 @@ class Block {
       CAPSROUTE_KEEP_LOOP
       for (int y = warp; y < height; y += warps) {
         CAPSROUTE_UNROLL
-        for (int x = 0; x < kWidth; ++x) element(y, afresh(x), lane);
+        for (int x = 0; x < kWidth; ++x) element(y, opaque(x), lane);
       }
     } else {
       CAPSROUTE_KEEP_LOOP

@@ -18,6 +18,14 @@ struct alignas(16) Quad {
   Real x[4];
 };
 
+// The quad whose element e is function(that of `quad`, e).
+template <typename Real, typename Function>
+CAPSROUTE_DEVICE Quad<Real> each(Quad<Real> quad, Function function) {
+  CAPSROUTE_UNROLL
+  for (int e = 0; e < 4; ++e) quad.x[e] = function(quad.x[e], e);
+  return quad;
+}
+
 struct Add {
   template <typename Real>
   CAPSROUTE_DEVICE static Quad<Real> nothing() {
@@ -25,18 +33,15 @@ struct Add {
   }
 
   template <typename Real>
-  CAPSROUTE_DEVICE Quad<Real> operator()(Quad<Real> a, const Quad<Real>& b) const {
-    CAPSROUTE_UNROLL
-    for (int e = 0; e < 4; ++e) a.x[e] += b.x[e];
-    return a;
+  CAPSROUTE_DEVICE Quad<Real> operator()(Quad<Real> a, Quad<Real> b) const {
+    return each(a, [&](Real x, int e) { return x + b.x[e]; });
   }
 };
 
 // A lane's part of one vote, or of a J x D vector. Padding holds zeros.
-template <typename Real>
+template <typename Real, int kQuads>
 struct Slice {
-  static constexpr int kSize = max_slice(sizeof(Real));
-  static constexpr int kQuads = kSize / 4;
+  static constexpr int kSize = 4 * kQuads;
   Quad<Real> quad[kQuads];
 
   CAPSROUTE_DEVICE Real& operator[](int e) { return quad[e / 4].x[e % 4]; }
@@ -45,6 +50,13 @@ struct Slice {
   CAPSROUTE_DEVICE void add(Real weight, const Slice& other) {
     CAPSROUTE_UNROLL
     for (int e = 0; e < kSize; ++e) (*this)[e] = std::fma(weight, other[e], (*this)[e]);
+  }
+
+  CAPSROUTE_DEVICE Slice times(Real factor) const {
+    Slice scaled;
+    CAPSROUTE_UNROLL
+    for (int e = 0; e < kSize; ++e) scaled[e] = factor * (*this)[e];
+    return scaled;
   }
 
   // Spelled with fma, so that every sweep gets the same bits for the same logit.
@@ -71,7 +83,8 @@ struct alignas(kChunk) Chunk {
   using Part = std::conditional_t<kHalf, uint32_t, T>;
   Part part[kChunk / sizeof(Part)];
 
-  CAPSROUTE_DEVICE void widen(Slice<RealOf<T>>& slice, int index) const {
+  template <int kQuads>
+  CAPSROUTE_DEVICE void widen(Slice<RealOf<T>, kQuads>& slice, int index) const {
     CAPSROUTE_UNROLL
     for (int e = 0; e < kSize; e += kHalf ? 2 : 1) {
       const int to = index * kSize + e;
@@ -83,7 +96,8 @@ struct alignas(kChunk) Chunk {
     }
   }
 
-  CAPSROUTE_DEVICE void narrow(const Slice<RealOf<T>>& slice, int index) {
+  template <int kQuads>
+  CAPSROUTE_DEVICE void narrow(const Slice<RealOf<T>, kQuads>& slice, int index) {
     CAPSROUTE_UNROLL
     for (int e = 0; e < kSize; e += kHalf ? 2 : 1) {
       const int from = index * kSize + e;
@@ -155,21 +169,40 @@ CAPSROUTE_DEVICE int64_t offset(const Strided<kRank>& array, int64_t a, int64_t 
 
 CAPSROUTE_DEVICE int lane_index() { return thread_index() & (kWarp - 1); }
 
+// An `x` on which a warp's lanes agree. The shuffle tells the compiler so, and it then needs no
+// code for divergence.
+CAPSROUTE_DEVICE int uniform(int x) { return shuffle(x, 0); }
+
 // Among all the threads of a grid whose blocks have kThreads.
 template <int kThreads>
 CAPSROUTE_DEVICE int64_t grid_index() {
   return int64_t{block_index()} * kThreads + thread_index();
 }
 
-// The sum over each run of 2^count_log2 lanes, with the same bits in all of them.
-template <typename Real, int kCount>
-CAPSROUTE_DEVICE void sum_over_lanes(Real (&values)[kCount], int count_log2) {
-  CAPSROUTE_UNROLL
-  for (int level = 0; level < 5; ++level) {
-    if (level == count_log2) break;
+// Calls visit(distance) for distance = first, 2 first, 4 first... below `end`, at most kLevels
+// times: the steps of a reduction by shuffles. With kLevels = 0 it is a loop, which is slower but
+// shorter, and has no such bound.
+template <int kLevels, typename Visit>
+CAPSROUTE_DEVICE void for_distances(int first, int end, Visit visit) {
+  if constexpr (kLevels == 0) {
+    CAPSROUTE_KEEP_LOOP
+    for (int distance = first; distance < end; distance *= 2) visit(distance);
+  } else {
     CAPSROUTE_UNROLL
-    for (Real& value : values) value += shuffle_xor(value, 1 << level);
+    for (int level = 0; level < kLevels; ++level) {
+      if (first << level >= end) break;
+      visit(first << level);
+    }
   }
+}
+
+// The sum over each run of `lanes` lanes, a power of two, with the same bits in all of them.
+template <int kLevels = 5, typename Real, int kCount>
+CAPSROUTE_DEVICE void sum_over_lanes(Real (&values)[kCount], int lanes) {
+  for_distances<kLevels>(1, lanes, [&](int distance) {
+    CAPSROUTE_UNROLL
+    for (Real& value : values) value += shuffle_xor(value, distance);
+  });
 }
 
 }  // namespace capsroute::cuda

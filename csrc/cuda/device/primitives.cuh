@@ -19,6 +19,7 @@
 #define CAPSROUTE_UNROLL _Pragma("unroll")
 #define CAPSROUTE_UNROLL_BY_4 _Pragma("unroll 4")
 #define CAPSROUTE_KEEP_LOOP _Pragma("unroll 1")
+#define CAPSROUTE_RARELY(condition) __builtin_expect(condition, false)
 
 namespace capsroute::cuda {
 
@@ -40,6 +41,14 @@ CAPSROUTE_DEVICE int block_index() { return blockIdx.x; }
 CAPSROUTE_DEVICE char* shared_memory() {
   extern __shared__ __align__(128) char memory[];
   return memory;
+}
+
+// Shared memory by 32-bit addresses, which are cheaper to work with. The first is a multiple of
+// 128.
+CAPSROUTE_DEVICE int first_shared_address() { return __cvta_generic_to_shared(shared_memory()); }
+template <typename T>
+CAPSROUTE_DEVICE T* at_shared(int address) {
+  return static_cast<T*>(__cvta_shared_to_generic(unsigned(address)));
 }
 
 // Every lane of the warp must take part in these.
@@ -90,32 +99,55 @@ CAPSROUTE_DEVICE const T* in_peer(const T* address, int rank) {
 }
 
 // Starts a copy of one aligned Word to shared memory, or of zeros if `source` is not `wanted`.
+// A lane that is not `active` does nothing, at less cost than a branch around the call.
 template <typename Word>
-CAPSROUTE_DEVICE void copy_async(Word* shared, const Word* source, bool wanted) {
+CAPSROUTE_DEVICE void copy_async(Word* shared, const Word* source, bool wanted,
+                                 bool active = true) {
 #if __CUDA_ARCH__ >= 800
+#define CAPSROUTE_COPY(cache)                                                        \
+  asm volatile(                                                                      \
+      "{ .reg .pred skip, go; setp.eq.b32 skip, %2, 0; setp.ne.b32 go, %3, 0;\n"     \
+      "@go cp.async." cache ".shared.global [%0], [%1], %4, skip; }" ::"r"(address), \
+      "l"(source), "r"(int{wanted}), "r"(int{active}), "n"(sizeof(Word))             \
+      : "memory")
   const unsigned address = __cvta_generic_to_shared(shared);
   if constexpr (sizeof(Word) == 16) {
-    asm volatile(
-        "{ .reg .pred skip; setp.eq.b32 skip, %2, 0;\n"
-        "cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(address),
-        "l"(source), "r"(int{wanted})
-        : "memory");
+    CAPSROUTE_COPY("cg");
     return;
   } else if constexpr (sizeof(Word) >= 4) {
-    asm volatile(
-        "{ .reg .pred skip; setp.eq.b32 skip, %2, 0;\n"
-        "cp.async.ca.shared.global [%0], [%1], %3, skip; }" ::"r"(address),
-        "l"(source), "r"(int{wanted}), "n"(sizeof(Word))
-        : "memory");
+    CAPSROUTE_COPY("ca");
     return;
   }
+#undef CAPSROUTE_COPY
 #endif
-  *shared = wanted ? *source : Word{};
+  if (active) *shared = wanted ? *source : Word{};
 }
 
+// The same for a Word of 4 or 8 bytes, of which only the first `bytes` are read. The rest is zero.
 template <typename Word>
-CAPSROUTE_DEVICE void store_to_device(Word* to, Word word) {
-  *to = word;
+CAPSROUTE_DEVICE void copy_part_async(Word* shared, const Word* source, int bytes) {
+#if __CUDA_ARCH__ >= 800
+  const unsigned address = __cvta_generic_to_shared(shared);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(source),
+               "r"(bytes), "n"(sizeof(Word))
+               : "memory");
+#else
+  if (bytes == sizeof(Word)) {
+    *shared = *source;
+    return;
+  }
+#pragma unroll
+  for (int k = 0; k < int(sizeof(Word)); ++k) {
+    reinterpret_cast<char*>(shared)[k] = k < bytes ? reinterpret_cast<const char*>(source)[k] : 0;
+  }
+#endif
+}
+
+// Tells the compiler where an opaque pointer points.
+template <typename T>
+CAPSROUTE_DEVICE T* in_device_memory(T* address) {
+  __builtin_assume(__isGlobal(address));
+  return address;
 }
 
 // Closes a group of this thread's copies.
@@ -151,14 +183,25 @@ CAPSROUTE_DEVICE float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+CAPSROUTE_DEVICE float fast_inverse_root(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+CAPSROUTE_DEVICE double fast_inverse_root(double x) { return rsqrt(x); }
 CAPSROUTE_DEVICE double fast_exp(double x) { return exp(x); }
 CAPSROUTE_DEVICE double moderate_exp(double x) { return exp(x); }
 CAPSROUTE_DEVICE double fast_reciprocal(double x) { return 1 / x; }
 
-// `x`, as if it had just been computed. What depends on it then stays inside a loop, and does not
-// hold registers all through it.
-CAPSROUTE_DEVICE int afresh(int x) {
-  asm volatile("" : "+r"(x));
+// `x`, with its origin hidden from the compiler. Inside a loop, that keeps what depends on it from
+// holding registers all through the loop. Before one, it keeps `x` from being worked out again in
+// every pass.
+template <typename T>
+CAPSROUTE_DEVICE T opaque(T x) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(x));
+  } else {
+    asm volatile("" : "+r"(x));
+  }
   return x;
 }
 

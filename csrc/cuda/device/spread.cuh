@@ -20,7 +20,7 @@ struct Spread {
   CAPSROUTE_DEVICE auto sum(Term term) const {
     decltype(term(0)) total[1] = {};
     each([&](int k) { total[0] += term(k); });
-    sum_over_lanes(total, lanes_log2);
+    sum_over_lanes(total, 1 << lanes_log2);
     return total[0];
   }
 

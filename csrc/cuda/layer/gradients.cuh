@@ -143,7 +143,7 @@ void grad_weight_kernel(CAPSROUTE_ARGUMENT const Job job) {
     CAPSROUTE_UNROLL
     for (int q = 0; q < kInputQuads; ++q) {
       Floats& sum = sums[row / 4][row % 4][q];
-      sum_over_lanes(sum.x, kRunLog2);
+      sum_over_lanes(sum.x, 1 << kRunLog2);
       CAPSROUTE_UNROLL
       for (int e = 4 * q; e < 4 * q + 4; ++e) {
         if (e % kRun == turn) own[e / kRun] = sum.x[e % 4];

@@ -79,7 +79,7 @@ class Sweep {
   }
 
  private:
-  CAPSROUTE_DEVICE int sample(int n) const { return afresh(first_sample) + n * lanes; }
+  CAPSROUTE_DEVICE int sample(int n) const { return opaque(first_sample) + n * lanes; }
 
   // Shared memory holds two exchanges, with a quad for each thread, and then the stages.
   CAPSROUTE_DEVICE Floats* exchange(int step) const {
@@ -97,11 +97,11 @@ class Sweep {
     const Floats* const weights = job.matrix(first_input + step, 0);
     Floats* const to = stage(step);
     CAPSROUTE_KEEP_LOOP
-    for (int k = afresh(thread_index()); k < matrices; k += plan.threads) {
+    for (int k = opaque(thread_index()); k < matrices; k += plan.threads) {
       copy_async(to + k, weights + k, true);
     }
     CAPSROUTE_KEEP_LOOP
-    for (int k = afresh(thread_index()); k < plan.e_quads * tile; k += plan.threads) {
+    for (int k = opaque(thread_index()); k < plan.e_quads * tile; k += plan.threads) {
       const int quad = k >> (plan.lanes_log2 + 1), place = k & (tile - 1);
       copy_async(to + matrices + k, &job.input(first_input + step, quad, tile_start + place), true);
     }
@@ -145,7 +145,7 @@ class Sweep {
     for (int n = 0; n < kRows; ++n) {
       const int own = sample(n);
       const auto at = [&](const Strided<3>& array) {
-        return load<float>(array.data, offset(array, job.first_sample + own, i, afresh(j)));
+        return load<float>(array.data, offset(array, job.first_sample + own, i, opaque(j)));
       };
       if (!job.is_live(own, i)) {
         scores.b[n] = kClosed<float>;
@@ -281,7 +281,7 @@ class Sweep {
       CAPSROUTE_UNROLL
       for (int q = 0; q < kQuads; ++q) add_scaled(sums[n][q], kBackward ? gb : c, u[n][q]);
       if (!has_output) continue;
-      if constexpr (kBackward) job.coefficients(job.t, i, afresh(j), sample(n)) = {c, gb};
+      if constexpr (kBackward) job.coefficients(job.t, i, opaque(j), sample(n)) = {c, gb};
       if (routes && job.exists(sample(n))) {
         float& route = routes[((job.first_sample + sample(n)) * p.I + i) * p.J + j];
         route = !kBackward ? c : last ? gb : route + gb;

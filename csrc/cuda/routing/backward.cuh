@@ -1,114 +1,133 @@
-// The backward pass. From the last iteration to the second, a sweep finds the gradient of V_t:
+// The backward pass. From the last iteration back, a sweep finds the gradient of each V_t:
 //
-//   the sum over i of gb_t u, where gb_t = c_t (a - sum c_t a) and a = <u, gs_t>.
+//   the sum over i of gb_t k, where gb_t = c_t (a - sum c_t a) and a = <u, gs_t>.
 //
-// One more sweep then writes the votes' gradient, the sum over t of c_t gs_t + gb_t V_t.
+// One more sweep then writes the votes' gradient; see common/rule.h.
 #pragma once
 
-#include "router.cuh"
+#include "gradient.cuh"
 #include "rule.cuh"
 
 namespace capsroute::cuda {
 
 // Loads every s_t, and from them forms every V_t and the last iteration's gs.
 template <typename K>
-CAPSROUTE_DEVICE void restore_state(const Router<K>& router, int64_t sample) {
+CAPSROUTE_DEVICE void restore_state(const Router<K>& router) {
   using Real = typename K::Real;
   const Problem& p = router.p;
+  const int64_t sample = router.pipeline.sample();
+  const int size = p.J * p.D;
+  const Real* const sums = static_cast<const Real*>(p.sums) + sample * p.r * size;
   block_sync();  // slower warps are done with the last sample's state
   for_capsules(router.map, [&](const Capsule<K>& capsule) {
-    capsule.for_quads([&](int index, int d, int count) {
+    const auto g = capsule.form(router.G(), [&](int index, int d, int count) {
       const Strided<3>& grad = p.grad_outputs;
-      const Quad<Real> g = load_quad<typename K::T>(grad.data, offset(grad, sample, capsule.j, d),
-                                                    grad.stride[2], grad.data ? count : 0);
+      const Quad<Real> quad = load_quad<typename K::T>(
+          grad.data, offset(grad, sample, capsule.j, d), grad.stride[2], grad.data ? count : 0);
       // In batches, so that a batch costs one trip to device memory.
       constexpr int kBatch = 3;
+      const Real* next = sums + (capsule.j * int(p.D) + d);
       CAPSROUTE_KEEP_LOOP
       for (int t = 0; t < p.r; t += kBatch) {
         Quad<Real> s[kBatch];
         CAPSROUTE_UNROLL
-        for (int k = 0; k < kBatch; ++k) {
-          s[k] = load_quad<Real>(p.sums, ((sample * p.r + t + k) * p.J + capsule.j) * p.D + d, 1,
-                                 t + k < p.r ? count : 0);
+        for (int k = 0; k < kBatch; ++k, next += size) {
+          s[k] = load_quad<Real>(next, 0, 1, t + k < p.r ? count : 0);
         }
         CAPSROUTE_UNROLL
         for (int k = 0; k < kBatch; ++k) {
           if (t + k < p.r) router.s(t + k)[index] = s[k];
         }
       }
-      router.G()[index] = g;
+      return quad;
     });
+    const Rule<K> rule{router, capsule};
+    if (K::given(p.query.data)) rule.start();
     CAPSROUTE_KEEP_LOOP
-    for (int t = 1; t < p.r; ++t) {
-      apply_rule(capsule, t - 1, false, router.s(t - 1), [&](int k) { return router.V(k); });
-    }
-    capsule.differentiate(router.s(p.r - 1), router.G());
+    for (int t = 0; t < p.r - 1; ++t) rule.advance(t, capsule.read(router.s(t)));
+    rule.start_back(capsule.read(router.s(p.r - 1)), g);
   });
 }
 
-// From gs_t to gs_(t-1).
+// From gs_t to gs_(t-1), or to the query's gradient.
 template <typename K>
 CAPSROUTE_DEVICE void step_back(Router<K>& router, int t) {
-  using Real = typename K::Real;
-  const Job& job = router.map.job;
   router.map.for_segments([&](int) {
-    const auto it = router.iteration(t);
-    Slice<Real> sums{};
+    auto it = router.iteration(t);
+    it.uniform = false;  // there is a V
+    typename K::Slice sums{};
     router.pipeline.sweep(
         false,
         [&] {
-          const auto votes = router.read_votes();
-          const Weights<Real> weights = router.weights(votes, it);
+          const Votes<K> votes = router.reader().read();
+          const auto routes = router.routes(votes, it);
           CAPSROUTE_UNROLL
-          for (int n = 0; n < kRows; ++n) sums.add(weights.gb[n], votes.u[n]);
+          for (int n = 0; n < kRows; ++n) {
+            sums.add(routes.gb[n] * votes.inverse_length[n], votes.u[n]);
+          }
         },
         [&](bool first) { router.reduction.contribute(sums, first); });
   });
-  router.reduction.reduce(job.plan.vector, Add{});
-  Quad<Real>* const G = router.G();
-  for_capsules(router.map, [&](const Capsule<K>& capsule) {
-    take_query_gradient(capsule, router.reduction, t, G);
-    capsule.differentiate(router.s(t - 1), G);
-  });
+  router.reduction.reduce(router.map.job.plan.vector, Add{});
+  for_capsules(router.map,
+               [&](const Capsule<K>& capsule) { Rule<K>{router, capsule}.step_back(t); });
 }
 
 template <typename K>
-CAPSROUTE_DEVICE void write_grad_bias(const Router<K>& router, int64_t sample) {
+CAPSROUTE_DEVICE void write_grad_bias(const Router<K>& router) {
   using Real = typename K::Real;
   const Problem& p = router.p;
   for_capsules(router.map, [&](const Capsule<K>& capsule) {
-    capsule.for_quads([&](int index, int d, int count) {
+    capsule.template store<Real>(p.grad_bias, router.pipeline.sample(), [&](int index) {
       Quad<Real> sum{};
       CAPSROUTE_KEEP_LOOP
       for (int t = 0; t < p.r; ++t) sum = Add{}(sum, router.gs(t)[index]);
-      store_quad<Real>(p.grad_bias, (sample * p.J + capsule.j) * p.D + d, count, sum);
+      return sum;
     });
   });
 }
 
 // The gradients of a step's votes and logits, from iteration `earliest` on.
 template <typename K>
-CAPSROUTE_DEVICE void write_step(const Router<K>& router, int earliest) {
+CAPSROUTE_DEVICE void write_step(Router<K>& router, const GradientWriter<K>& writer,
+                                 typename K::Real* grad_logits, int earliest) {
   using Real = typename K::Real;
   const Problem& p = router.p;
-  const auto votes = router.read_votes();
-  Slice<Real> grad_u[kRows] = {};
-  Real grad_b[kRows] = {};
+  const Votes<K> votes = router.reader().read();
+  typename K::Slice grad_u[kRows] = {};
+  Real grad_b[kRows] = {}, along[kRows] = {};  // the latter is <k, w>
   CAPSROUTE_KEEP_LOOP
   for (int t = earliest; t < p.r; ++t) {
     const auto it = router.iteration(t);
-    const Weights<Real> weights = router.weights(votes, it);
+    const auto routes = router.routes(votes, it);
+    if (!p.detach || t == p.r - 1) {
+      CAPSROUTE_UNROLL
+      for (int n = 0; n < kRows; ++n) grad_u[n].add(routes.c[n], it.gs);
+    }
+    if (!p.detach && router.has_V(t)) {
+      CAPSROUTE_UNROLL
+      for (int n = 0; n < kRows; ++n) {
+        grad_u[n].add(routes.gb[n] * votes.inverse_length[n], it.V);
+        along[n] = std::fma(routes.gb[n], routes.agreement[n], along[n]);
+      }
+    }
+    CAPSROUTE_UNROLL
+    for (int n = 0; n < kRows; ++n) grad_b[n] += router.accumulates() || t == 0 ? routes.gb[n] : 0;
+  }
+  if (router.reader().cosine()) {
     CAPSROUTE_UNROLL
     for (int n = 0; n < kRows; ++n) {
-      grad_b[n] += weights.gb[n];
-      // A masked vote keeps its zeros even where gs is not finite.
-      if (!K::kPlain && !votes.live[n]) continue;
-      if (!p.detach || t == p.r - 1) grad_u[n].add(weights.c[n], it.gs);
-      if (!p.detach && t > 0) grad_u[n].add(weights.gb[n], it.V);
+      const Real inverse = votes.inverse_length[n];
+      grad_u[n].add(-along[n] * inverse, votes.u[n].times(inverse));
     }
   }
-  router.pipeline.write_gradient(grad_u);
-  if (router.given(p.grad_logits)) router.template store_routes<Real>(p.grad_logits, grad_b);
+  // A masked vote keeps its zeros even where gs is not finite.
+  CAPSROUTE_UNROLL
+  for (int n = 0; n < kRows; ++n) {
+    if (K::kOptions && !votes.open(n)) grad_u[n] = {};
+  }
+  writer.write(grad_u);
+  if (K::given(p.grad_logits)) router.store_routes(grad_logits, grad_b);
 }
 
 template <typename K>
@@ -118,19 +137,21 @@ CAPSROUTE_DEVICE void backward(const Job& job) {
   Router<K> router(map);
   const int earliest = earliest_iteration(p);
 
-  while (router.next_sample()) {
-    const int64_t sample = router.pipeline.sample();
-    restore_state(router, sample);
+  router.for_samples([&] {
+    restore_state(router);
     for (int t = p.r - 1; t >= earliest; --t) {
       router.prepare(t);
-      if (t > earliest) step_back(router, t);
+      if (t > earliest || K::given(p.grad_query)) step_back(router, t);
     }
-    if (p.grad_bias && router.map.rank == 0) write_grad_bias(router, sample);
-    router.map.for_segments([&](int) {
+    if (p.grad_bias && map.rank == 0) write_grad_bias(router);
+    const int first = p.detach && !K::given(p.grad_logits) ? p.r - 1 : 0;
+    map.for_segments([&](int segment) {
+      const GradientWriter<K> writer(map, router.pipeline, segment);
+      auto* const grad_logits = router.template first_route<typename K::Real>(p.grad_logits);
       router.pipeline.sweep(
-          true, [&] { write_step(router, p.detach && !p.grad_logits ? p.r - 1 : 0); }, [](bool) {});
+          true, [&] { write_step(router, writer, grad_logits, first); }, [](bool) {});
     });
-  }
+  });
 }
 
 }  // namespace capsroute::cuda

@@ -1,68 +1,70 @@
-// The forward pass: r sweeps over each sample's votes, with a squash after each.
+// The forward pass: r sweeps over each sample's votes, with the rule after each.
 #pragma once
 
-#include "router.cuh"
 #include "rule.cuh"
 
 namespace capsroute::cuda {
 
+// From the team's sums to the next V, or to the result. Every block needs V, but only the first of
+// a team writes to device memory.
+template <typename K>
+CAPSROUTE_DEVICE void end_iteration(const Router<K>& router, int t) {
+  using Real = typename K::Real;
+  const Problem& p = router.p;
+  const int64_t sample = router.pipeline.sample();
+  const bool last = t == p.r - 1, writes = router.map.rank == 0;
+  for_capsules(router.map, [&](const Capsule<K>& capsule) {
+    if (last && !writes) return;
+    const auto s = capsule.form(router.s(t), [&](int index, int d, int count) {
+      Quad<Real> bias{};
+      if (p.bias.data) {
+        bias = load_quad<Real>(p.bias.data, offset(p.bias, capsule.j, d), p.bias.stride[1], count);
+      }
+      return Add{}(router.reduction.total(index, Add{}), bias);
+    });
+    const Rule<K> rule{router, capsule};
+    rule.apply(t, last, s, [&](auto quad) {
+      if (last) return capsule.template store<typename K::T>(p.outputs, sample, quad);
+      rule.set(router.V(t + 1), quad);
+    });
+    if (writes && p.sums) {
+      capsule.template store<Real>(p.sums, sample * p.r + t, [&](int index) { return s[index]; });
+    }
+  });
+}
+
 template <typename K>
 CAPSROUTE_DEVICE void forward(const Job& job) {
-  using T = typename K::T;
-  using Real = typename K::Real;
   const Problem& p = job.problem;
   ThreadMap<K> map(job);
   Router<K> router(map);
 
-  while (router.next_sample()) {
-    const int64_t sample = router.pipeline.sample();
+  router.for_samples([&] {
+    if (K::given(p.query.data)) {
+      for_capsules(map, [&](const Capsule<K>& capsule) { Rule<K>{router, capsule}.start(); });
+    }
     for (int t = 0; t < p.r; ++t) {
       const bool last = t == p.r - 1;
       router.prepare(t);
-      router.map.for_segments([&](int) {
+      map.for_segments([&](int) {
         const auto it = router.iteration(t);
-        Slice<Real> sums{};
+        typename K::Slice sums{};
+        auto* const couplings = router.template first_route<typename K::T>(p.couplings);
         router.pipeline.sweep(
             last,
             [&] {
-              const auto votes = router.read_votes();
-              const Weights<Real> weights = router.weights(votes, it);
+              const Votes<K> votes = router.reader().read();
+              const auto routes = router.routes(votes, it);
               CAPSROUTE_UNROLL
-              for (int n = 0; n < kRows; ++n) sums.add(weights.c[n], votes.u[n]);
-              if (last && router.given(p.couplings)) {
-                router.template store_routes<T>(p.couplings, weights.c);
-              }
+              for (int n = 0; n < kRows; ++n) sums.add(routes.c[n], votes.u[n]);
+              if (last && K::given(p.couplings)) router.store_routes(couplings, routes.c);
             },
             [&](bool first) { router.reduction.contribute(sums, first); });
       });
-
-      // Every block needs V. Only the first of a team writes results.
       router.reduction.reduce(job.plan.vector, Add{});
-      const bool writes = router.map.rank == 0;
-      Quad<Real>* const s = router.s(t);
-      Quad<Real>* const V = router.V(t);
-      for_capsules(router.map, [&](const Capsule<K>& capsule) {
-        if (last && !writes) return;
-        const int64_t j = capsule.j;
-        capsule.for_quads([&](int index, int d, int count) {
-          Quad<Real> sum = router.reduction.total(index, Add{});
-          if (p.bias.data) {
-            sum = Add{}(
-                sum, load_quad<Real>(p.bias.data, offset(p.bias, j, d), p.bias.stride[1], count));
-          }
-          s[index] = sum;
-          if (writes && p.sums) {
-            store_quad<Real>(p.sums, ((sample * p.r + t) * p.J + j) * p.D + d, count, sum);
-          }
-        });
-        apply_rule(capsule, t, last, s, [&](int) { return V; });
-        if (!last) return;
-        capsule.for_quads([&](int index, int d, int count) {
-          store_quad<T>(p.outputs, (sample * p.J + j) * p.D + d, count, V[index]);
-        });
-      });
+      end_iteration(router, t);
     }
-  }
+  });
 }
 
 }  // namespace capsroute::cuda

@@ -9,32 +9,41 @@
 
 namespace capsroute::cuda {
 
-template <typename T, Pass kPass, Form kForm>
+template <typename T, Pass kPass, Form kForm, bool kOptions, int kQuads>
 CAPSROUTE_KERNEL(max_warps(kPass, kForm) * kWarp)
 void routing_kernel(CAPSROUTE_ARGUMENT const Job job) {
-  if constexpr (kPass == Pass::kForward) {
-    forward<Variant<T, kPass, kForm>>(job);
+  using K = Variant<T, kPass, kForm, kOptions, kQuads>;
+  if constexpr (K::kBackward) {
+    backward<K>(job);
   } else {
-    backward<Variant<T, kPass, kForm>>(job);
+    forward<K>(job);
   }
+}
+
+using Entry = void (*)(Job);
+
+template <typename T, Pass kPass, Form kForm>
+Entry fast_entry(const Kernel& kernel) {
+  if (!kernel.options) return routing_kernel<T, kPass, kForm, false, 4>;
+  if (kernel.quads == 4) return routing_kernel<T, kPass, kForm, true, 4>;
+  return routing_kernel<T, kPass, kForm, true, 2>;
 }
 
 template <typename T, Pass kPass>
-auto kernel_of_form(Form form) -> void (*)(Job) {
-  // float64 is bound by arithmetic, so plain kernels would gain it little.
+Entry entry(const Kernel& kernel) {
+  // float64 is bound by arithmetic, so the fast forms would gain it little.
   if constexpr (sizeof(T) < 8) {
-    if (form == Form::kNarrow) return routing_kernel<T, kPass, Form::kNarrow>;
-    if (form == Form::kWide) return routing_kernel<T, kPass, Form::kWide>;
+    if (kernel.form == Form::kNarrow) return fast_entry<T, kPass, Form::kNarrow>(kernel);
+    if (kernel.form == Form::kWide) return fast_entry<T, kPass, Form::kWide>(kernel);
   }
-  return routing_kernel<T, kPass, Form::kGeneral>;
+  return routing_kernel<T, kPass, Form::kGeneral, true, max_slice(sizeof(T)) / 4>;
 }
 
 template <Dtype kDtype>
-const void* kernel_for(Pass pass, Form form) {
+const void* kernel_for(Pass pass, const Kernel& kernel) {
   using T = std::tuple_element_t<int(kDtype), std::tuple<float, double, Bfloat16, Float16>>;
-  return reinterpret_cast<const void*>(pass == Pass::kForward
-                                           ? kernel_of_form<T, Pass::kForward>(form)
-                                           : kernel_of_form<T, Pass::kBackward>(form));
+  return reinterpret_cast<const void*>(pass == Pass::kForward ? entry<T, Pass::kForward>(kernel)
+                                                              : entry<T, Pass::kBackward>(kernel));
 }
 
 }  // namespace capsroute::cuda

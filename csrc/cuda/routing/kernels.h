@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "plan.h"
+#include "job.h"
 
 namespace capsroute::cuda {
 
@@ -11,18 +11,18 @@ namespace capsroute::cuda {
 std::string architectures();
 
 template <Dtype kDtype>
-const void* kernel_for(Pass pass, Form form);
+const void* kernel_for(Pass pass, const Kernel& kernel);
 
-extern template const void* kernel_for<Dtype::kFloat32>(Pass pass, Form form);
-extern template const void* kernel_for<Dtype::kFloat64>(Pass pass, Form form);
-extern template const void* kernel_for<Dtype::kBfloat16>(Pass pass, Form form);
-extern template const void* kernel_for<Dtype::kFloat16>(Pass pass, Form form);
+extern template const void* kernel_for<Dtype::kFloat32>(Pass pass, const Kernel& kernel);
+extern template const void* kernel_for<Dtype::kFloat64>(Pass pass, const Kernel& kernel);
+extern template const void* kernel_for<Dtype::kBfloat16>(Pass pass, const Kernel& kernel);
+extern template const void* kernel_for<Dtype::kFloat16>(Pass pass, const Kernel& kernel);
 
-inline const void* kernel_for(Dtype dtype, Pass pass, Form form) {
-  if (dtype == Dtype::kFloat32) return kernel_for<Dtype::kFloat32>(pass, form);
-  if (dtype == Dtype::kFloat64) return kernel_for<Dtype::kFloat64>(pass, form);
-  if (dtype == Dtype::kBfloat16) return kernel_for<Dtype::kBfloat16>(pass, form);
-  return kernel_for<Dtype::kFloat16>(pass, form);
+inline const void* kernel_for(Dtype dtype, Pass pass, const Kernel& kernel) {
+  if (dtype == Dtype::kFloat32) return kernel_for<Dtype::kFloat32>(pass, kernel);
+  if (dtype == Dtype::kFloat64) return kernel_for<Dtype::kFloat64>(pass, kernel);
+  if (dtype == Dtype::kBfloat16) return kernel_for<Dtype::kBfloat16>(pass, kernel);
+  return kernel_for<Dtype::kFloat16>(pass, kernel);
 }
 
 }  // namespace capsroute::cuda

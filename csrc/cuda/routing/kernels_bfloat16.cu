@@ -1,5 +1,5 @@
 #include "kernels.cuh"
 
 namespace capsroute::cuda {
-template const void* kernel_for<Dtype::kBfloat16>(Pass pass, Form form);
+template const void* kernel_for<Dtype::kBfloat16>(Pass pass, const Kernel& kernel);
 }

@@ -2,7 +2,7 @@
 
 namespace capsroute::cuda {
 
-template const void* kernel_for<Dtype::kFloat32>(Pass pass, Form form);
+template const void* kernel_for<Dtype::kFloat32>(Pass pass, const Kernel& kernel);
 
 std::string architectures() {
   std::string names;

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "plan.h"
+#include "job.h"
 
 namespace capsroute::cuda {
 
@@ -11,7 +11,7 @@ namespace capsroute::cuda {
 bool has_kernels();
 
 // make_plan for the current device, cut down to what the driver says can run at once.
-Plan plan_for_device(const Problem& problem, const Forced& forced);
+Plan plan_for_device(const Request& request, const Forced& forced);
 
 void launch(const Job& job, cudaStream_t stream);
 

@@ -7,11 +7,11 @@
 namespace capsroute::cuda {
 
 // The part of a plan that says how a row is cut into slices, which no choice affects.
-Plan slice_rows(const Problem& problem);
+Plan slice_rows(const Request& request);
 
 // The rest, for blocks of at most `warps`, and at most `stages` unless that is 0. Nothing, if the
 // device has too little shared memory.
-std::optional<Plan> lay_out(const Problem& problem, const Limits& limits, Plan plan, Team team,
+std::optional<Plan> lay_out(const Request& request, const Limits& limits, Plan plan, Team team,
                             int blocks, int warps, int stages);
 
 }  // namespace capsroute::cuda

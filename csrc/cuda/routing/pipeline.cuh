@@ -13,25 +13,30 @@ namespace capsroute::cuda {
 template <typename K>
 class Pipeline {
   using T = typename K::T;
-  using Real = typename K::Real;
 
  public:
   CAPSROUTE_DEVICE explicit Pipeline(const ThreadMap<K>& map)
       : map_(map),
-        votes_(map, map.job.problem.votes),
-        gradient_(map, K::kBackward ? map.job.problem.grad_votes : map.job.problem.votes) {}
+        layout_(map),
+        votes_(map, layout_, map.job.problem.votes),
+        sides_(map),
+        turn_(map.team - map.job.plan.teams) {}
 
   // Starts loading the next sample, unless the last sweep over the one before has done so.
   CAPSROUTE_DEVICE bool open_next() {
-    const bool first = sample_ < 0;
-    sample_ = first ? block_index() / plan().blocks : sample_ + plan().teams;
-    if (sample_ >= map_.job.problem.B) return false;
+    const bool first = turn_ < 0;
+    turn_ += plan().teams;
+    if (turn_ >= map_.job.problem.B) return false;
     if (map_.segments() == 1 && (first || !plan().resident)) fill();
     return true;
   }
 
-  CAPSROUTE_DEVICE int64_t sample() const { return sample_; }
+  // The sample's place in the order in which the teams take them.
+  CAPSROUTE_DEVICE int64_t turn() const { return turn_; }
+  CAPSROUTE_DEVICE int64_t sample() const { return sample_at(turn_); }
   CAPSROUTE_DEVICE int step() const { return step_; }
+  CAPSROUTE_DEVICE int stage() const { return stage_; }
+  CAPSROUTE_DEVICE const StageLayout<K>& layout() const { return layout_; }
 
   // Calls visit() for each step, with its votes in its stage, and flush(first) after every kRun
   // steps and at the end, so that long sums are added in blocks. `last` frees the stages.
@@ -39,82 +44,90 @@ class Pipeline {
   CAPSROUTE_DEVICE void sweep(bool last, Visit visit, Flush flush) {
     constexpr int kRun = 128;
     if (map_.segments() > 1) fill();
-    const int steps = map_.sweep.steps, stages = plan().stages;
-    const bool has_next = plan().resident && sample_ + plan().teams < map_.job.problem.B;
+    const int steps = map_.sweep.steps, stages = map_.sweep.stages;
+    const bool has_next = plan().resident && turn_ + plan().teams < map_.job.problem.B;
     const bool load_next = last && has_next;
-    const int64_t wanted_sample = sample_ + (load_next ? plan().teams : 0);
+    const int64_t wanted = sample_at(turn_ + (load_next ? plan().teams : 0));
+    T* const start = votes_.start_of(wanted);
     const int lead = load_next ? 0 : stages;
-    const int present = arriving_ ? 0 : stages;
+    const int fetches = opaque(steps - lead), ahead = opaque(direction_ * lead);
+    const int present = opaque(arriving_ ? 0 : stages);
+    if (plan().experiment & 1 && arriving_ && !last && has_next && plan().prefetch) prefetch();
     int done = 0;
     do {
       const bool first = done == 0;
-      const int end = done + kRun < steps ? done + kRun : steps;
+      const int end = opaque(done + kRun < steps ? done + kRun : steps);
       CAPSROUTE_KEEP_LOOP
       for (; done < end; ++done) {
-        if (done >= present) await(steps - done < stages ? steps - done - 1 : stages - 1);
+        if (done >= present) await();
         visit();
-        if (done + lead < steps) fetch(wanted_sample, step_ + direction_ * lead);
+        if (done < fetches) fetch(wanted, start, step_ + ahead);
+        commit_copies();
         advance();
       }
       flush(first);
     } while (done < steps);
 
-    if (arriving_ && !last && has_next && plan().prefetch) prefetch(sample_ + plan().teams);
+    if (!(plan().experiment & 3) && arriving_ && !last && has_next && plan().prefetch) prefetch();
     arriving_ = last;
     if (plan().resident) {
-      step_ = stage_ = 0;
+      step_ = 0;
     } else {
       direction_ = -direction_;
       advance();
     }
   }
 
-  // The thread's slice of its n-th row in this step. A row past the last is zero.
-  CAPSROUTE_DEVICE Slice<Real> read(int n) const { return StageLayout<K>{map_}.read(stage_, n); }
+  // The thread's slice of its n-th row in this step: zero if not `wanted`, or past the last row.
+  CAPSROUTE_DEVICE typename K::Slice read(int n, bool wanted) const {
+    return layout_.read(stage_, n, wanted);
+  }
 
-  // Stores this step's gradient. It passes through the votes' stage so that stores coalesce.
-  CAPSROUTE_DEVICE void write_gradient(const Slice<Real> (&slices)[kRows]) const {
-    warp_sync();  // idle lanes read their neighbour's slice
-    CAPSROUTE_UNROLL
-    for (int n = 0; n < kRows; ++n) StageLayout<K>{map_}.write(stage_, n, slices[n]);
-    warp_sync();
-    gradient_.for_words(stage_, sample_, step_, [](auto* in_stage, auto* to, bool exists) {
-      const auto word = *in_stage;
-      if (exists) store_to_device(to, word);
-    });
+  // Where that row's element of one of the Sides is.
+  template <typename Element>
+  CAPSROUTE_DEVICE const Element* find(int place, const Strided<3>& array, int n) const {
+    return sides_.template find<Element>(stage_ + place, array, sample(), step_, n);
   }
 
  private:
   CAPSROUTE_DEVICE const Plan& plan() const { return map_.job.plan; }
 
+  // Backward starts with the last samples, which forward may have left in L2.
+  CAPSROUTE_DEVICE int64_t sample_at(int64_t turn) const {
+    return K::kBackward ? map_.job.problem.B - 1 - turn : turn;
+  }
+
   CAPSROUTE_DEVICE void advance() {
-    const int size = kRows * plan().part_bytes, end = plan().stages * size;
     step_ += direction_;
-    stage_ += direction_ * size;
-    stage_ = stage_ < 0 ? end - size : stage_ == end ? 0 : stage_;
+    stage_ += direction_ * plan().stage_bytes;
+    if (unsigned(stage_) >= unsigned(bytes_)) stage_ -= direction_ * bytes_;
   }
 
   CAPSROUTE_DEVICE void fill() {
     direction_ = 1;
     arriving_ = true;
+    T* const start = votes_.start_of(sample());
     CAPSROUTE_KEEP_LOOP
-    for (step_ = stage_ = 0; step_ < plan().stages && step_ < map_.sweep.steps; advance()) {
-      fetch(sample_, step_);
+    for (step_ = stage_ = 0; step_ < map_.sweep.stages; advance()) {
+      fetch(sample(), start, step_);
+      commit_copies();
     }
-    step_ = stage_ = 0;
+    step_ = 0;
   }
 
-  // Starts copying a step into the current stage, as one group of copies.
-  CAPSROUTE_DEVICE void fetch(int64_t sample, int step) const {
+  // Starts copying a step into the current stage.
+  CAPSROUTE_DEVICE void fetch(int64_t sample, T* start, int step) const {
     warp_sync();  // every lane is done with the stage
-    votes_.for_words(stage_, sample, step, [](auto* in_stage, auto* from, bool exists) {
-      copy_async(in_stage, from, exists);
+    votes_.for_words(stage_, start, step, [](auto* in_stage, auto* from, bool own, bool exists) {
+      copy_async(in_stage, from, exists, own);
     });
-    commit_copies();
+    if constexpr (K::kOptions) sides_.fetch(stage_, sample, step);
   }
 
-  // Waits for the current step, behind which `later` more have been fetched.
-  CAPSROUTE_DEVICE void await(int later) const {
+  // Waits for the current step. Every step closes a group of copies, even an empty one, so there
+  // is always one later group for each of the other stages.
+  CAPSROUTE_DEVICE void await() const {
+    const int later = map_.sweep.stages - 1;
     if (later >= 3) {
       wait_for_copies<3>();
     } else if (later == 2) {
@@ -128,17 +141,19 @@ class Pipeline {
   }
 
   // Keeps device memory busy with the next sample while this one is routed.
-  CAPSROUTE_DEVICE void prefetch(int64_t sample) const {
+  CAPSROUTE_DEVICE void prefetch() const {
     const Problem& p = map_.job.problem;
     if (thread_index() != 0 || map_.sweep.steps == 0) return;
-    const int rows = (map_.sweep.steps - 1) * plan().groups * kRows + map_.sweep.tail;
-    prefetch_to_l2(static_cast<const T*>(p.votes.data) + offset(p.votes, sample, map_.first_row()),
-                   rows * int(p.J * p.D * sizeof(T)));
+    prefetch_to_l2(votes_.start_of(sample_at(turn_ + plan().teams)),
+                   int(map_.sweep.rows) * int(p.J * p.D * sizeof(T)));
   }
 
   const ThreadMap<K>& map_;
-  const Transfer<K> votes_, gradient_;
-  int64_t sample_ = -1;
+  const StageLayout<K> layout_;
+  const Transfer<K> votes_;
+  const SideLayout<K> sides_;
+  const int bytes_ = opaque(map_.sweep.stages * map_.job.plan.stage_bytes);
+  int64_t turn_;
   int step_ = 0;
   int stage_ = 0;  // in bytes
   int direction_ = 1;

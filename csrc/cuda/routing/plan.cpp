@@ -27,7 +27,7 @@ constexpr double kBackwardStep = 2.35, kBackwardSquash = 1.55, kGeneral = 3.3;
 // added to that in a resident plan's first round.
 constexpr double kExposed = 0.58, kFirstLoad = 0.39;
 
-double estimate(const Problem& p, const Limits& limits, const Plan& plan) {
+double estimate(const Request& p, const Limits& limits, const Plan& plan) {
   const bool backward = p.pass == Pass::kBackward;
   // A cluster cannot straddle two groups of SMs, so larger ones leave some SMs idle.
   const bool straddles = plan.team == Team::kCluster && plan.blocks > 2;
@@ -38,7 +38,7 @@ double estimate(const Problem& p, const Limits& limits, const Plan& plan) {
   // Statistics that reach beyond a step take a sweep of their own.
   const double sweeps = p.r * (p.over_inputs || plan.segments > 1 ? 2 : 1);
   const double warps = ceil_div(blocks, sms) * plan.threads / kWarp;
-  const double form = plan.form == Form::kGeneral ? kGeneral : 1;
+  const double form = plan.kernel.form == Form::kGeneral ? kGeneral : 1;
 
   const double latency = kStepLatency + (plan.warps_per_row > 1 ? kRowBarriers : 0);
   const double step = form * (backward ? kBackwardStep : 1) * (latency + warps * kStepIssue);
@@ -47,12 +47,12 @@ double estimate(const Problem& p, const Limits& limits, const Plan& plan) {
   const double squash =
       form * (backward ? kBackwardSquash : 1) * kSquash * (plan.state.shared ? 1 : 3);
   const double reduction = kReduction[int(plan.team)] * (1 + plan.scatter) +
-                           quads * (squash + kGroup * plan.groups) +
+                           quads * (squash + kGroup * plan.bundles) +
                            kPeer * (plan.blocks - 1) * (plan.scatter ? 1 : quads);
   const double sweep = step * plan.segments * plan.full.steps + reduction * (1 + kCrowding * warps);
   const double routing = rounds * sweeps * sweep;
 
-  const double kept = plan.segments > 1 ? 0 : double(plan.stages) / plan.full.steps;
+  const double kept = plan.segments > 1 ? 0 : double(plan.full.stages) / plan.full.steps;
   const double votes = double(p.B) * p.I * p.J * p.D * size_of(p.dtype);
   const double moving = votes * (1 + backward + (sweeps - 1) * (1 - kept) * kRereading) /
                         std::min(kSharedBandwidth * limits.sms, kOwnBandwidth * blocks);
@@ -65,13 +65,13 @@ class Search {
  public:
   std::optional<Plan> best;
 
-  Search(const Problem& problem, const Limits& limits, const Forced& forced)
-      : p_(problem), limits_(limits), forced_(forced), row_(slice_rows(problem)) {
+  Search(const Request& request, const Limits& limits, const Forced& forced)
+      : p_(request), limits_(limits), forced_(forced), row_(slice_rows(request)) {
     try_team(Team::kBlock, 1);
     const int64_t sample = p_.I * row_.vector * 4 * size_of(p_.dtype);
     if (sample <= kSmallSample && !forced.team) return;
     if (limits.clusters) {
-      for (int blocks = 2; blocks <= kMaxCluster; blocks *= 2) try_team(Team::kCluster, blocks);
+      for (int blocks = 2; blocks <= kMaxCluster; ++blocks) try_team(Team::kCluster, blocks);
     }
     if (limits.cooperative) {
       // One round, with one or two blocks on each SM, or as many as are of use.
@@ -122,7 +122,7 @@ class Search {
     return true;
   }
 
-  const Problem& p_;
+  const Request& p_;
   const Limits& limits_;
   const Forced& forced_;
   const Plan row_;
@@ -131,9 +131,9 @@ class Search {
 
 }  // namespace
 
-Plan make_plan(const Problem& problem, const Limits& limits, const Forced& forced) {
-  if (problem.J > kMaxRow / problem.D) throw std::runtime_error("J * D is past the CUDA limit");
-  const std::optional<Plan> plan = Search(problem, limits, forced).best;
+Plan make_plan(const Request& request, const Limits& limits, const Forced& forced) {
+  if (request.J > kMaxRow / request.D) throw std::runtime_error("J * D is past the CUDA limit");
+  const std::optional<Plan> plan = Search(request, limits, forced).best;
   if (!plan) throw std::runtime_error("the launch plan is not eligible for this shape and device");
   return *plan;
 }

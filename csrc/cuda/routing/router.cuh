@@ -3,10 +3,9 @@
 // The logits follow from the votes and V_t (see common/rule.h), so they are never stored.
 #pragma once
 
-#include "capsules.cuh"
-#include "pipeline.cuh"
 #include "reduction.cuh"
 #include "softmax.cuh"
+#include "votes.cuh"
 
 namespace capsroute::cuda {
 
@@ -15,20 +14,17 @@ class Router {
  public:
   using T = typename K::T;
   using Real = typename K::Real;
-
-  // The thread's votes in one step. Those that are not live take no part in the softmax. A
-  // plain kernel lets the rows past the last take part, since they are zero and add nothing.
-  struct Votes {
-    Slice<Real> u[kRows];
-    bool live[kRows];
-    Real prior[kRows];
-  };
+  using Slice = typename K::Slice;
 
   // The thread's slices of an iteration's V and, in backward, of its gradient gs of s.
   struct Iteration {
     int t;
-    Slice<Real> V;
-    Slice<Real> gs;
+    bool uniform;  // whether every open route has the same coupling
+    Slice V, gs;
+  };
+
+  struct Routes : Weights<Real> {
+    Real agreement[kRows];  // <k, V>
   };
 
   const Problem& p;
@@ -37,82 +33,60 @@ class Router {
   Reduction<K> reduction;
 
   CAPSROUTE_DEVICE explicit Router(ThreadMap<K>& map)
-      : p(map.job.problem), map(map), pipeline(map), reduction(map) {}
+      : p(map.job.problem), map(map), pipeline(map), reduction(map), rows_(map) {}
 
-  // Moves to the team's next sample, if there is one, and starts loading its votes.
-  CAPSROUTE_DEVICE bool next_sample() {
-    const bool found = pipeline.open_next();
-    found ? reduction.begin_sample() : reduction.finish(pipeline.sample());
-    return found;
+  // Calls route() for each of the team's samples, once its votes have started loading.
+  template <typename Route>
+  CAPSROUTE_DEVICE void for_samples(Route route) {
+    while (pipeline.open_next()) {
+      reduction.begin_sample();
+      route();
+    }
+    reduction.finish(pipeline.turn());
   }
 
-  // The state; see state_vectors. V_0 is zero and has no place.
-  CAPSROUTE_DEVICE Quad<Real>* V(int t) const { return map.state(K::kBackward ? p.r + t : 1); }
+  // The state. V_0 has a place only beside a query.
   CAPSROUTE_DEVICE Quad<Real>* s(int t) const { return map.state(K::kBackward ? t : 0); }
   CAPSROUTE_DEVICE Quad<Real>* gs(int t) const { return s(t); }
-  CAPSROUTE_DEVICE Quad<Real>* G() const { return V(0); }
+  CAPSROUTE_DEVICE Quad<Real>* G() const { return map.state(p.r); }
+  CAPSROUTE_DEVICE Quad<Real>* V(int t) const { return map.state(K::kBackward ? 2 * p.r - t : 1); }
+  CAPSROUTE_DEVICE bool has_V(int t) const { return t > 0 || K::given(p.query.data); }
 
-  CAPSROUTE_DEVICE bool over_inputs() const { return !K::kPlain && p.over_inputs; }
-  CAPSROUTE_DEVICE static bool given(const void* array) { return !K::kPlain && array; }
+  CAPSROUTE_DEVICE bool over_inputs() const { return K::kOptions && p.over_inputs; }
+  CAPSROUTE_DEVICE bool accumulates() const { return !K::kOptions || p.accumulate; }
 
-  // Whether every live route of iteration t has the coupling `uniform_coupling`.
-  CAPSROUTE_DEVICE bool uniform(int t) const {
-    return t == 0 && !given(p.logits.data) && !(over_inputs() && p.mask.data);
-  }
-  CAPSROUTE_DEVICE Real uniform_coupling() const {
-    return fast_reciprocal(Real(over_inputs() ? p.I : p.J) + p.leaky);
-  }
-
-  CAPSROUTE_DEVICE int64_t input(int n) const {
-    return map.first_row() + map.row(pipeline.step(), n);
-  }
-
-  CAPSROUTE_DEVICE Votes read_votes() const {
-    Votes votes;
-    CAPSROUTE_UNROLL
-    for (int n = 0; n < kRows; ++n) {
-      bool live = K::kNarrow || (K::kWide ? map.active() : map.has_row(pipeline.step(), n));
-      votes.prior[n] = 0;
-      if (given(p.logits.data) && live) {
-        votes.prior[n] =
-            load<Real>(p.logits.data, offset(p.logits, pipeline.sample(), input(n), map.capsule()));
-      }
-      if (given(p.mask.data) && live) {
-        live =
-            static_cast<const uint8_t*>(p.mask.data)[offset(p.mask, pipeline.sample(), input(n))];
-      }
-      votes.live[n] = live;
-    }
-    CAPSROUTE_UNROLL
-    for (int n = 0; n < kRows; ++n) {
-      votes.u[n] = pipeline.read(n);
-      if (given(p.mask.data) && !votes.live[n]) votes.u[n] = {};
-    }
-    return votes;
-  }
+  CAPSROUTE_DEVICE VoteReader<K> reader() const { return {map, pipeline}; }
 
   CAPSROUTE_DEVICE Iteration iteration(int t) const {
-    Iteration it{t, {}, {}};
-    if (t > 0) it.V = map.slice_of(V(t));
+    Iteration it{t, is_uniform(t), {}, {}};
+    if (has_V(t)) it.V = map.slice_of(V(t));
     if constexpr (K::kBackward) it.gs = map.slice_of(gs(t));
     return it;
   }
 
-  // Writes one number for each of the thread's routes into a contiguous [B, I, J] array.
+  // Where the block's rows of this sample start in a contiguous [B, I, J] array.
   template <typename Stored>
-  CAPSROUTE_DEVICE void store_routes(void* array, const Real (&values)[kRows]) const {
+  CAPSROUTE_DEVICE Stored* first_route(void* array) const {
+    if (!K::kOptions) return nullptr;
+    return opaque(static_cast<Stored*>(array) + (pipeline.sample() * p.I + map.first_row()) * p.J);
+  }
+
+  // Writes one number there for each of the thread's routes.
+  template <typename Stored>
+  CAPSROUTE_DEVICE void store_routes(Stored* first, const Real (&values)[kRows]) const {
     CAPSROUTE_UNROLL
     for (int n = 0; n < kRows; ++n) {
-      if (map.has_row(pipeline.step(), n) && map.slice() == 0) {
-        store<Stored>(array, (pipeline.sample() * p.I + input(n)) * p.J + map.capsule(), values[n]);
-      }
+      using Offset = typename K::Offset;
+      const Offset route = map.row(pipeline.step(), n) * Offset(p.J) + map.capsule();
+      Stored* const to = in_device_memory(opaque(first + route));
+      if (map.has_row(pipeline.step(), n) & (map.slice() == 0)) store<Stored>(to, 0, values[n]);
     }
   }
 
   // Where a softmax reaches beyond one step, a sweep of its own must gather its statistics
-  // before `weights` is asked for that iteration.
+  // before `routes` is asked for that iteration.
   CAPSROUTE_DEVICE void prepare(int t) {
-    if (uniform(t) || !(over_inputs() || map.segments() > 1)) return;
+    if (!gathers() || is_uniform(t)) return;
     map.for_segments([&](int segment) {
       const Iteration it = iteration(t);
       const Quad<Real> nothing = Merge::nothing<Real>();
@@ -120,8 +94,9 @@ class Router {
       pipeline.sweep(
           false,
           [&] {
-            const Scores<Real> step = scores(read_votes(), it);
-            if (over_inputs()) {
+            Real unused[kRows];
+            const Scores<Real> step = scores(reader().read(), it, unused);
+            if (K::kFast || over_inputs()) {
               CAPSROUTE_UNROLL
               for (int n = 0; n < kRows; ++n)
                 column = Merge{}(column, statistics_of(step.b[n], step.a[n]));
@@ -130,16 +105,14 @@ class Router {
             }
           },
           [&](bool first) {
-            if (over_inputs() && map.active() && map.slice() == 0) {
-              reduction.contribute(map.capsule(), column, first, Merge{});
-            }
+            if (over_inputs()) reduction.contribute_for_capsule(column, first, Merge{});
             column = nothing;
           });
     });
     if (over_inputs()) {
       reduction.reduce(p.J, Merge{});
       CAPSROUTE_KEEP_LOOP
-      for (int j = thread_index(); j < p.J; j += map.job.plan.threads) {
+      for (int j = thread_index(); j < int(p.J); j += map.job.plan.threads) {
         const Quad<Real> total = reduction.total(j, Merge{});
         column_statistics(t)[j] = p.leaky ? Merge{}(total, statistics_of<Real>(0, 0)) : total;
       }
@@ -147,49 +120,56 @@ class Router {
     block_sync();
   }
 
-  CAPSROUTE_DEVICE Weights<Real> weights(const Votes& votes, const Iteration& it) const {
-    Weights<Real> weights;
-    if (uniform(it.t)) {
+  CAPSROUTE_DEVICE Routes routes(const Votes<K>& votes, const Iteration& it) {
+    Routes routes{};
+    if (it.uniform) {
       CAPSROUTE_UNROLL
       for (int n = 0; n < kRows; ++n) {
-        weights.c[n] = K::kPlain || votes.live[n] ? uniform_coupling() : 0;
-        weights.gb[n] = 0;
+        routes.c[n] = !K::kOptions || votes.open(n) ? uniform_coupling_ : 0;
       }
-      return weights;
+      return routes;
     }
-    const Scores<Real> step = scores(votes, it);
-    if (over_inputs() || map.segments() > 1) {
+    const Scores<Real> step = scores(votes, it, routes.agreement);
+    RowSoftmax<Real> row;
+    if (gathers()) {
       CAPSROUTE_UNROLL
       for (int n = 0; n < kRows; ++n) {
-        weights.c[n] = weights.gb[n] = 0;
-        if (step.b[n] == kClosed<Real>) continue;
-        const Quad<Real> all =
-            over_inputs() ? column_statistics(it.t)[map.capsule()] : row_statistics(it.t, n);
-        weights.set(n, fast_exp(step.b[n] - all.x[0]), step.a[n], all.x[1], all.x[2]);
+        // A closed route may have no statistics: it may be past the last row, or compete with none.
+        Quad<Real> all{};
+        if (K::kFast || over_inputs()) {
+          all = column_statistics(it.t)[map.active() ? map.capsule() : 0];
+        } else if (votes.open(n)) {
+          all = row_statistics(it.t, n);
+        }
+        all = each(all, [&](Real x, int e) { return votes.open(n) ? x : Real(e == 1); });
+        row.statistics[n] = all;
+        row.e[n] = fast_exp(step.b[n] - all.x[0]);
+        row.leak[n] = 0;
       }
-      return weights;
+    } else {
+      // Given logits can be far from 0 whatever the size of `a`, which without the maximum would
+      // take products with it out of range.
+      const bool careful = K::kBackward && K::given(p.logits.data);
+      row = rows_.softmax(step, careful ? kModerateGivenLogit : kModerateLogit);
     }
-    // Given logits can be far from 0 whatever the size of `a`, which without the maximum would
-    // take products with it out of range.
-    const RowSoftmax<K> row(map, step, K::kBackward && given(p.logits.data));
     CAPSROUTE_UNROLL
     for (int n = 0; n < kRows; ++n) {
-      const Quad<Real> all = row.statistics(n);
-      weights.set(n, row.e[n], step.a[n], all.x[1] + leak(all.x[0]), all.x[2]);
+      const Quad<Real>& all = row.statistics[n];
+      routes.set(n, row.e[n], step.a[n], all.x[1] + row.leak[n], all.x[2]);
     }
-    return weights;
+    return routes;
   }
 
  private:
-  // With no leak, a number that rounds away beside any open route (at least e^-30), and that
-  // gives a row with none couplings of 0 in place of 0 / 0.
-  CAPSROUTE_DEVICE Real leak(Real top) const {
-    return p.leaky ? fast_exp(-top) : Real(sizeof(Real) == 4 ? 1e-30 : 1e-100);
+  static constexpr int kModerateGivenLogit = 8;
+
+  CAPSROUTE_DEVICE bool gathers() const { return over_inputs() || map.segments() > 1; }
+  CAPSROUTE_DEVICE bool is_uniform(int t) const {
+    return !has_V(t) && !K::given(p.logits.data) && !(over_inputs() && p.mask.data);
   }
 
   CAPSROUTE_DEVICE Quad<Real>* column_statistics(int t) const {
-    const Pass pass = K::kBackward ? Pass::kBackward : Pass::kForward;
-    return map.state(state_vectors(pass, p.r)) + (K::kBackward ? t * p.J : 0);
+    return map.state(map.job.plan.state_vectors) + (K::kBackward ? t * int(p.J) : 0);
   }
   CAPSROUTE_DEVICE Quad<Real>& row_statistics(int t, int n) const {
     const Plan& plan = map.job.plan;
@@ -198,66 +178,51 @@ class Router {
   }
 
   // Adds a segment to the statistics of the step's rows. The first segment brings the leak.
-  CAPSROUTE_DEVICE void gather_rows(const Scores<Real>& step, int t, int segment) const {
-    const RowSoftmax<K> row(map, step, true);
+  CAPSROUTE_DEVICE void gather_rows(const Scores<Real>& step, int t, int segment) {
+    const RowSoftmax<Real> row = rows_.softmax(step, 0);
     CAPSROUTE_UNROLL
     for (int n = 0; n < kRows; ++n) {
       if (thread_index() != 0 || !map.has_row(pipeline.step(), n)) continue;
       Quad<Real>& all = row_statistics(t, n);
       all = Merge{}(segment > 0 ? all : statistics_of<Real>(p.leaky ? 0 : kClosed<Real>, 0),
-                    row.statistics(n));
+                    row.statistics[n]);
     }
   }
 
-  CAPSROUTE_DEVICE Scores<Real> scores(const Votes& votes, const Iteration& it) const {
+  CAPSROUTE_DEVICE Scores<Real> scores(const Votes<K>& votes, const Iteration& it,
+                                       Real (&agreement)[kRows]) const {
     // <u, V> for each row, then in backward <u, gs>.
     Real dots[K::kBackward ? 2 * kRows : kRows];
-    const int lanes_log2 = map.job.plan.lanes_log2;
-    const bool long_votes = !K::kPlain && lanes_log2 > 5;
     CAPSROUTE_UNROLL
     for (int n = 0; n < kRows; ++n) {
-      if (long_votes) {
-        dots[n] = votes.live[n] && it.t > 0 ? long_dot(n, V(it.t)) : 0;
-        if constexpr (K::kBackward) dots[kRows + n] = votes.live[n] ? long_dot(n, gs(it.t)) : 0;
-      } else {
-        dots[n] = votes.u[n].dot(it.V);
-        if constexpr (K::kBackward) dots[kRows + n] = votes.u[n].dot(it.gs);
-      }
+      dots[n] = K::kFast || has_V(it.t) ? reader().dot(votes, n, it.V, V(it.t)) : 0;
+      if constexpr (K::kBackward) dots[kRows + n] = reader().dot(votes, n, it.gs, gs(it.t));
     }
-    sum_over_lanes(dots, long_votes ? 5 : lanes_log2);
+    reader().add_lanes(dots);
 
     Scores<Real> step{};
     CAPSROUTE_UNROLL
     for (int n = 0; n < kRows; ++n) {
-      step.b[n] = !votes.live[n] ? kClosed<Real> : K::kPlain ? dots[n] : dots[n] + votes.prior[n];
+      agreement[n] = step.b[n] = dots[n];
+      if constexpr (K::kOptions) {
+        agreement[n] = rounded_product(dots[n], votes.inverse_length[n]);
+        step.b[n] = agreement[n] + (accumulates() || it.t == 0 ? votes.prior[n] : 0);
+      }
       if constexpr (K::kBackward) {
-        // A loss such as c log c has an infinite gradient on a closed route, which must not spread.
-        const bool open = K::kPlain || step.b[n] != kClosed<Real>;
-        step.a[n] = open ? dots[kRows + n] : 0;
-        if (given(p.grad_couplings.data) && it.t == p.r - 1 && open) {
-          step.a[n] += load<T>(p.grad_couplings.data, offset(p.grad_couplings, pipeline.sample(),
-                                                             input(n), map.capsule()));
+        step.a[n] = dots[kRows + n];
+        if (K::given(p.grad_couplings.data) && it.t == p.r - 1) {
+          step.a[n] += load<T>(
+              pipeline.template find<T>(map.job.sides.grad_couplings, p.grad_couplings, n), 0);
         }
       }
+      // A loss such as c log c has an infinite gradient on a closed route, which must not spread.
+      if (!votes.open(n)) step.b[n] = kClosed<Real>, step.a[n] = 0;
     }
     return step;
   }
 
-  // A vote that spans several warps is read whole by each of them; this is one lane's share.
-  CAPSROUTE_DEVICE Real long_dot(int n, const Quad<Real>* vector) const {
-    const Plan& plan = map.job.plan;
-    const int64_t vote = offset(p.votes, pipeline.sample(), input(n), map.capsule());
-    Real sum = 0;
-    CAPSROUTE_KEEP_LOOP
-    for (int k = lane_index(); k < plan.quads << plan.lanes_log2; k += kWarp) {
-      const QuadPlace place(plan, map.capsule(), k);
-      const Quad<Real> u = load_quad<T>(p.votes.data, vote + place.d, 1, int(p.D) - place.d);
-      const Quad<Real> other = vector[place.index];
-      CAPSROUTE_UNROLL
-      for (int e = 0; e < 4; ++e) sum = std::fma(u.x[e], other.x[e], sum);
-    }
-    return sum;
-  }
+  Rows<K> rows_;
+  const Real uniform_coupling_ = fast_reciprocal(Real(over_inputs() ? p.I : int(p.J)) + p.leaky);
 };
 
 }  // namespace capsroute::cuda

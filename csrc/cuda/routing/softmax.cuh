@@ -8,95 +8,119 @@
 
 namespace capsroute::cuda {
 
-// The softmax over a row's outputs, or over the part of them in a segment.
+// A step's softmax over each row's outputs, or over the part of them in a segment.
+template <typename Real>
+struct RowSoftmax {
+  Real e[kRows];
+  Quad<Real> statistics[kRows];  // see statistics_of
+  Real leak[kRows];              // to add to the sum of e
+};
+
 template <typename K>
-class RowSoftmax {
+class Rows {
   using Real = typename K::Real;
   static constexpr int kSums = K::kBackward ? 2 * kRows : kRows;
   static_assert(kSums <= 4, "a warp's sums travel as one Quad");
 
  public:
-  Real top[kRows];
-  Real e[kRows];
-  Real sums[kSums];
+  CAPSROUTE_DEVICE explicit Rows(const ThreadMap<K>& map) : map_(map) {}
 
-  // Unless `need_top`, logits that are all moderate skip the search for their maximum.
-  CAPSROUTE_DEVICE RowSoftmax(const ThreadMap<K>& map, const Scores<Real>& scores, bool need_top)
-      : map_(map) {
+  // Where every open route's logit is within `bound` of 0, there is no search for the maximum.
+  // With a bound of 0 there always is.
+  CAPSROUTE_DEVICE RowSoftmax<Real> softmax(const Scores<Real>& scores, int bound) {
+    const bool leaky = map_.job.problem.leaky;
+    RowSoftmax<Real> row;
+    Real top[kRows] = {}, sums[kSums];
+    bool extreme = false;
     CAPSROUTE_UNROLL
     for (int n = 0; n < kRows; ++n) {
-      const bool moderate = std::fabs(scores.b[n]) < kModerateLogit &&
-                            std::fabs(scores.a[n]) < Real(kModerateGradient);
-      need_top |= !moderate && (K::kNarrow || scores.b[n] != kClosed<Real>);
-      top[n] = 0;
-      e[n] = moderate_exp(scores.b[n]);
+      const bool moderate =
+          (std::fabs(scores.b[n]) < bound) & (std::fabs(scores.a[n]) < Real(kModerateGradient));
+      const bool closed = (K::kOptions || K::kWide) && scores.b[n] == kClosed<Real>;
+      extreme |= !(moderate | closed);
+      row.e[n] = moderate_exp(scores.b[n]);
+      row.leak[n] = leaky ? 1 : kNoLeak;
     }
-    // For wide rows this barrier also keeps the exchange from being refilled while it is read.
-    if (map.wide() ? block_any(need_top) : warp_any(need_top)) {
-      CAPSROUTE_UNROLL
-      for (int n = 0; n < kRows; ++n) top[n] = scores.b[n];
-      reduce(top, 0, [](Real x, Real y) { return std::fmax(x, y); });
-      const Real lowest = sizeof(Real) == 4 ? Real(-FLT_MAX) : Real(-DBL_MAX);
+    // Wide rows learn of an extreme logit at the barrier of their sums, and then start again.
+    CAPSROUTE_KEEP_LOOP
+    for (bool shift = bound == 0 || (!map_.wide() && warp_any(extreme));; shift = true) {
+      if (CAPSROUTE_RARELY(shift)) {
+        CAPSROUTE_UNROLL
+        for (int n = 0; n < kRows; ++n) top[n] = scores.b[n];
+        reduce<0>(top, false, [](Real x, Real y) { return std::fmax(x, y); });
+        const Real lowest = sizeof(Real) == 4 ? Real(-FLT_MAX) : Real(-DBL_MAX);
+        CAPSROUTE_UNROLL
+        for (int n = 0; n < kRows; ++n) {
+          top[n] = std::fmax(top[n], leaky ? 0 : lowest);
+          row.e[n] = fast_exp(scores.b[n] - top[n]);
+          // The sum is then at least 1, beside which a subnormal leak is nothing.
+          row.leak[n] = leaky ? moderate_exp(-top[n]) : kNoLeak;
+        }
+      }
+      // A vote that spans several warps counts once.
+      const bool counts = K::kFast || map_.slice() < kWarp;
       CAPSROUTE_UNROLL
       for (int n = 0; n < kRows; ++n) {
-        top[n] = std::fmax(top[n], map.job.problem.leaky ? 0 : lowest);
-        e[n] = fast_exp(scores.b[n] - top[n]);
+        sums[n] = counts ? row.e[n] : 0;
+        if constexpr (K::kBackward) sums[kRows + n] = rounded_product(sums[n], scores.a[n]);
       }
+      constexpr int kLevels = K::kOptions ? 0 : 5;
+      if (!reduce<kLevels>(sums, extreme && !shift, [](Real x, Real y) { return x + y; })) break;
     }
-    // A vote that spans several warps counts once.
-    const bool counts = K::kPlain || map.slice() < kWarp;
     CAPSROUTE_UNROLL
     for (int n = 0; n < kRows; ++n) {
-      sums[n] = counts ? e[n] : 0;
-      if constexpr (K::kBackward) sums[kRows + n] = rounded_product(sums[n], scores.a[n]);
+      row.statistics[n] = {{top[n], sums[n], K::kBackward ? sums[kSums - kRows + n] : 0, 0}};
     }
-    reduce(sums, 1, [](Real x, Real y) { return x + y; });
-  }
-
-  CAPSROUTE_DEVICE Quad<Real> statistics(int n) const {
-    return {{top[n], sums[n], K::kBackward ? sums[kSums - kRows + n] : 0, 0}};
+    return row;
   }
 
  private:
-  // Combines one lane's values from each vote in the row, and gives all its lanes the result.
-  template <int kCount, typename Combine>
-  CAPSROUTE_DEVICE void reduce(Real (&values)[kCount], int buffer, Combine combine) const {
+  // It rounds away beside any open route (at least e^-30), and gives a row with none couplings of
+  // 0 in place of 0 / 0.
+  static constexpr Real kNoLeak = Real(sizeof(Real) == 4 ? 1e-30 : 1e-100);
+
+  // Combines one lane's values from each vote in the row, and gives all its lanes the result. For
+  // wide rows it returns whether any thread of the block has its `flag` set.
+  template <int kLevels, int kCount, typename Combine>
+  CAPSROUTE_DEVICE bool reduce(Real (&values)[kCount], bool flag, Combine combine) {
     const Plan& plan = map_.job.plan;
-    const int span = map_.wide() ? kWarp : plan.segment_width;
     const int position = map_.column - map_.first_column;
-    CAPSROUTE_UNROLL
-    for (int distance = 1; distance < kWarp; distance *= 2) {
-      if (!(plan.row_distances & distance)) continue;
+    const int span = map_.wide() ? kWarp : plan.row_lanes;
+    for_distances<kLevels>(plan.lanes, span, [&](int distance) {
       CAPSROUTE_UNROLL
       for (Real& value : values) {
         const Real other = shuffle_down(value, distance);
-        if (map_.wide() || position < span - distance) value = combine(value, other);
+        if (map_.wide() || distance < span - position) value = combine(value, other);
       }
-    }
+    });
     if (!map_.wide()) {
       CAPSROUTE_UNROLL
       for (Real& value : values) value = shuffle(value, lane_index() - position);
-      return;
+      return false;
     }
-    Quad<Real>* const warps = map_.in_shared(plan.row_exchange) + buffer * (plan.threads / kWarp);
+    // There are two buffers, so that each is protected by the barrier of the exchange in between.
+    turn_ ^= 1;
+    Quad<Real>* const warps = map_.in_shared(plan.row_exchange) + turn_;
     Quad<Real> quad{};
     CAPSROUTE_UNROLL
     for (int k = 0; k < kCount; ++k) quad.x[k] = values[k];
-    if (lane_index() == 0) warps[map_.warp] = quad;
-    block_sync();
-    const Quad<Real>* const row = warps + map_.group * plan.warps_per_row;
+    if (lane_index() == 0) warps[2 * map_.warp] = quad;
+    flag = block_any(flag);
+    const Quad<Real>* const row = warps + 2 * map_.bundle * plan.warps_per_row;
     quad = row[0];
-    CAPSROUTE_UNROLL_BY_4
+    CAPSROUTE_KEEP_LOOP
     for (int warp = 1; warp < plan.warps_per_row; ++warp) {
-      const Quad<Real> other = row[warp];
+      const Quad<Real> other = row[2 * warp];
       CAPSROUTE_UNROLL
       for (int k = 0; k < kCount; ++k) quad.x[k] = combine(quad.x[k], other.x[k]);
     }
     CAPSROUTE_UNROLL
     for (int k = 0; k < kCount; ++k) values[k] = quad.x[k];
+    return flag;
   }
 
   const ThreadMap<K>& map_;
+  int turn_ = 0;
 };
 
 }  // namespace capsroute::cuda
