@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-TORCH ?= torch==2.13.0
+TORCH ?= torch==2.16.0
 PY := $(VENV)/bin/python
 LOG := $(VENV)/build.log
 

@@ -7,14 +7,11 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..errors import UserError, extra
-
-T = TypeVar("T")
 
 # Named, so that no file reaches a decoder that starts another program, as PostScript's does.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
@@ -32,7 +29,7 @@ _TURNS = {
 _MOST_THREADS, _BATCH = 8, 16
 
 
-def each(read: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T]:
+def each[T](read: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T]:
     """The results in order, from several threads, which are never far ahead of the caller."""
     threads = min(os.cpu_count() or 1, _MOST_THREADS)
     with ThreadPoolExecutor(threads) as pool:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch.autograd import forward_ad
@@ -10,13 +10,20 @@ from torch.fx import Proxy
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_Record = TypeVar("_Record", bound=tuple[Any, ...])
+
+def constant_under_compile[Function: Callable[..., Any]](function: Function) -> Function:
+    """Have torch.compile call `function` and keep its result: it cannot trace pybind11 or warn.
+
+    This is `torch.compiler.assume_constant_result`, without its second of importing dynamo.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
+@constant_under_compile
 def _is_exporting() -> bool:
-    # Not torch.compiler.is_exporting(), which on torch 2.11 is true under torch.compile as well.
-    return bool(torch.compiler._is_exporting_flag)
+    # Where dynamo traces this call, torch 2.11 says yes under torch.compile as well.
+    return torch.compiler.is_exporting()
 
 
 def _is_counting_flops() -> bool:
@@ -52,16 +59,7 @@ def has_fixed_sizes(*arguments: Any) -> bool:
     return all(has_static_value(x) for x in (*sizes, *arguments) if isinstance(x, int))
 
 
-def constant_under_compile(function: _Function) -> _Function:
-    """Have torch.compile call `function` and keep its result: it cannot trace pybind11 or warn.
-
-    This is `torch.compiler.assume_constant_result`, without its second of importing dynamo.
-    """
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-def fx_leaf(function: _Function) -> _Function:
+def fx_leaf[Function: Callable[..., Any]](function: Function) -> Function:
     """Have torch.fx record a call of `function` as one node, so that it may look at shapes.
 
     Unlike `torch.fx.wrap`, this works under whatever name the caller has imported.
@@ -77,14 +75,14 @@ def fx_leaf(function: _Function) -> _Function:
     # torch.compile keeps one small cache for each code object.
     own: Any = leaf
     own.__code__ = own.__code__.replace(co_name=function.__name__)
-    return cast(_Function, own)
+    return cast(Function, own)
 
 
 def _item(index: int) -> property:
     return property(lambda self: self[index])
 
 
-def exportable(record: type[_Record]) -> Callable[..., _Record]:
+def exportable[Record: tuple[Any, ...]](record: type[Record]) -> Callable[..., Record]:
     """A constructor of the named tuple `record`, for a model to return.
 
     A saved export can hold a named tuple only where its class is installed. So an export gets a

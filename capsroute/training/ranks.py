@@ -4,15 +4,13 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import UserError
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Ranks:
             dist.all_reduce(x)
         return x
 
-    def on_first(self, action: Callable[[], T]) -> T:
+    def on_first[T](self, action: Callable[[], T]) -> T:
         """Act on rank 0 alone. Every rank gets the result; on an error the others just end."""
         if self.size == 1:
             return action()
