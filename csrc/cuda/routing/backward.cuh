@@ -105,9 +105,11 @@ CAPSROUTE_DEVICE void write_step(Router<K>& router, const GradientWriter<K>& wri
       for (int n = 0; n < kRows; ++n) grad_u[n].add(routes.c[n], it.gs);
     }
     if (!p.detach && router.has_V(t)) {
+      // Holding V through a wide row's barrier would leave too few registers for the options.
+      const auto V = K::kWide && K::kOptions ? router.map.slice_of(router.V(t)) : it.V;
       CAPSROUTE_UNROLL
       for (int n = 0; n < kRows; ++n) {
-        grad_u[n].add(routes.gb[n] * votes.inverse_length[n], it.V);
+        grad_u[n].add(routes.gb[n] * votes.inverse_length[n], V);
         along[n] = std::fma(routes.gb[n], routes.agreement[n], along[n]);
       }
     }
@@ -137,7 +139,7 @@ CAPSROUTE_DEVICE void backward(const Job& job) {
   Router<K> router(map);
   const int earliest = earliest_iteration(p);
 
-  router.for_samples([&] {
+  while (router.next_sample()) {
     restore_state(router);
     for (int t = p.r - 1; t >= earliest; --t) {
       router.prepare(t);
@@ -151,7 +153,8 @@ CAPSROUTE_DEVICE void backward(const Job& job) {
       router.pipeline.sweep(
           true, [&] { write_step(router, writer, grad_logits, first); }, [](bool) {});
     });
-  });
+  }
+  router.finish();
 }
 
 }  // namespace capsroute::cuda

@@ -39,7 +39,7 @@ CAPSROUTE_DEVICE void forward(const Job& job) {
   ThreadMap<K> map(job);
   Router<K> router(map);
 
-  router.for_samples([&] {
+  while (router.next_sample()) {
     if (K::given(p.query.data)) {
       for_capsules(map, [&](const Capsule<K>& capsule) { Rule<K>{router, capsule}.start(); });
     }
@@ -64,7 +64,8 @@ CAPSROUTE_DEVICE void forward(const Job& job) {
       router.reduction.reduce(job.plan.vector, Add{});
       end_iteration(router, t);
     }
-  });
+  }
+  router.finish();
 }
 
 }  // namespace capsroute::cuda

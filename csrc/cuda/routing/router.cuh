@@ -35,15 +35,13 @@ class Router {
   CAPSROUTE_DEVICE explicit Router(ThreadMap<K>& map)
       : p(map.job.problem), map(map), pipeline(map), reduction(map), rows_(map) {}
 
-  // Calls route() for each of the team's samples, once its votes have started loading.
-  template <typename Route>
-  CAPSROUTE_DEVICE void for_samples(Route route) {
-    while (pipeline.open_next()) {
-      reduction.begin_sample();
-      route();
-    }
-    reduction.finish(pipeline.turn());
+  // Starts loading the team's next sample, if there is one. After the last, call `finish`.
+  CAPSROUTE_DEVICE bool next_sample() {
+    if (!pipeline.open_next()) return false;
+    reduction.begin_sample();
+    return true;
   }
+  CAPSROUTE_DEVICE void finish() { reduction.finish(pipeline.turn()); }
 
   // The state. V_0 has a place only beside a query.
   CAPSROUTE_DEVICE Quad<Real>* s(int t) const { return map.state(K::kBackward ? t : 0); }
