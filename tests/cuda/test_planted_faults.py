@@ -15,8 +15,8 @@ TRANSFORM, OUTLIERS = "convolution/transform.cu", "convolution/outliers.cu"
 SQUASH, MARGIN = "vectors/squash.cu", "vectors/margin.cu"
 
 
-def path(name):
-    return f"cuda/test_paths.py::test_emulated[plain-{name}]"
+def path(name, variant="plain"):
+    return f"cuda/test_paths.py::test_emulated[{variant}-{name}]"
 
 
 ORDERS = "cuda/test_layer.py::test_no_order_of_threads_changes_a_bit"
@@ -41,9 +41,9 @@ FAULTS = {
         ),
         "one row too many": (
             "routing/thread_map.cuh",
-            "? sweep.tail :",
-            "? sweep.tail + 1 :",
-            path("ragged step"),
+            "< Index(sweep.rows)",
+            "<= Index(sweep.rows)",
+            path("ragged step", "options"),
         ),
         "one copy not awaited": (
             "routing/pipeline.cuh",

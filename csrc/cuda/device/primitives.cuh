@@ -68,9 +68,15 @@ CAPSROUTE_DEVICE T shuffle_xor(T value, int mask) {
 CAPSROUTE_DEVICE bool warp_any(bool condition) { return __any_sync(kAllLanes, condition); }
 CAPSROUTE_DEVICE void warp_sync() { __syncwarp(); }
 
-CAPSROUTE_DEVICE bool block_any(bool condition) { return __syncthreads_or(condition); }
+// The vote tells the compiler that a warp's lanes agree, so a branch on it needs no reconvergence.
+CAPSROUTE_DEVICE bool block_any(bool condition) { return warp_any(__syncthreads_or(condition)); }
 CAPSROUTE_DEVICE void block_sync() { __syncthreads(); }
-CAPSROUTE_DEVICE void grid_sync() { cooperative_groups::this_grid().sync(); }
+CAPSROUTE_DEVICE void grid_sync() {
+  cooperative_groups::this_grid().sync();
+  // That barrier leaves the compiler unsure that warps have converged. Without one that does, every
+  // loop around it would pay for divergence, in instructions and registers.
+  __syncthreads();
+}
 
 // A barrier for the cluster that publishes shared memory, and nothing else.
 CAPSROUTE_DEVICE void cluster_sync() {

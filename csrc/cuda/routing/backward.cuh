@@ -105,8 +105,8 @@ CAPSROUTE_DEVICE void write_step(Router<K>& router, const GradientWriter<K>& wri
       for (int n = 0; n < kRows; ++n) grad_u[n].add(routes.c[n], it.gs);
     }
     if (!p.detach && router.has_V(t)) {
-      // Holding V through a wide row's barrier would leave too few registers for the options.
-      const auto V = K::kWide && K::kOptions ? router.map.slice_of(router.V(t)) : it.V;
+      // Only the leanest kernel has the registers to hold V through the softmax.
+      const auto V = K::kNarrow && !K::kOptions ? it.V : router.map.slice_of(router.V(opaque(t)));
       CAPSROUTE_UNROLL
       for (int n = 0; n < kRows; ++n) {
         grad_u[n].add(routes.gb[n] * votes.inverse_length[n], V);

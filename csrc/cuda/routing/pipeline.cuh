@@ -13,6 +13,7 @@ namespace capsroute::cuda {
 template <typename K>
 class Pipeline {
   using T = typename K::T;
+  using Index = typename K::Index;
 
  public:
   CAPSROUTE_DEVICE explicit Pipeline(const ThreadMap<K>& map)
@@ -26,14 +27,14 @@ class Pipeline {
   CAPSROUTE_DEVICE bool open_next() {
     const bool first = turn_ < 0;
     turn_ += plan().teams;
-    if (turn_ >= map_.job.problem.B) return false;
+    if (turn_ >= samples()) return false;
     if (map_.segments() == 1 && (first || !plan().resident)) fill();
     return true;
   }
 
   // The sample's place in the order in which the teams take them.
-  CAPSROUTE_DEVICE int64_t turn() const { return turn_; }
-  CAPSROUTE_DEVICE int64_t sample() const { return sample_at(turn_); }
+  CAPSROUTE_DEVICE Index turn() const { return turn_; }
+  CAPSROUTE_DEVICE Index sample() const { return sample_at(turn_); }
   CAPSROUTE_DEVICE int step() const { return step_; }
   CAPSROUTE_DEVICE int stage() const { return stage_; }
   CAPSROUTE_DEVICE const StageLayout<K>& layout() const { return layout_; }
@@ -45,9 +46,9 @@ class Pipeline {
     constexpr int kRun = 128;
     if (map_.segments() > 1) fill();
     const int steps = map_.sweep.steps, stages = map_.sweep.stages;
-    const bool has_next = plan().resident && turn_ + plan().teams < map_.job.problem.B;
+    const bool has_next = plan().resident && turn_ + plan().teams < samples();
     const bool load_next = last && has_next;
-    const int64_t wanted = sample_at(turn_ + (load_next ? plan().teams : 0));
+    const Index wanted = sample_at(turn_ + (load_next ? plan().teams : 0));
     T* const start = votes_.start_of(wanted);
     const int lead = load_next ? 0 : stages;
     const int fetches = opaque(steps - lead), ahead = opaque(direction_ * lead);
@@ -91,10 +92,11 @@ class Pipeline {
 
  private:
   CAPSROUTE_DEVICE const Plan& plan() const { return map_.job.plan; }
+  CAPSROUTE_DEVICE Index samples() const { return map_.job.problem.B; }
 
   // Backward starts with the last samples, which forward may have left in L2.
-  CAPSROUTE_DEVICE int64_t sample_at(int64_t turn) const {
-    return K::kBackward ? map_.job.problem.B - 1 - turn : turn;
+  CAPSROUTE_DEVICE Index sample_at(Index turn) const {
+    return K::kBackward ? samples() - 1 - turn : turn;
   }
 
   CAPSROUTE_DEVICE void advance() {
@@ -116,7 +118,7 @@ class Pipeline {
   }
 
   // Starts copying a step into the current stage.
-  CAPSROUTE_DEVICE void fetch(int64_t sample, T* start, int step) const {
+  CAPSROUTE_DEVICE void fetch(Index sample, T* start, int step) const {
     warp_sync();  // every lane is done with the stage
     votes_.for_words(stage_, start, step, [](auto* in_stage, auto* from, bool own, bool exists) {
       copy_async(in_stage, from, exists, own);
@@ -153,7 +155,7 @@ class Pipeline {
   const Transfer<K> votes_;
   const SideLayout<K> sides_;
   const int bytes_ = opaque(map_.sweep.stages * map_.job.plan.stage_bytes);
-  int64_t turn_;
+  Index turn_;
   int step_ = 0;
   int stage_ = 0;  // in bytes
   int direction_ = 1;

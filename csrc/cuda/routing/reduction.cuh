@@ -107,11 +107,11 @@ class Reduction {
   CAPSROUTE_DEVICE void begin_sample() { grid_syncs_ = 0; }
 
   // Called with the turn that the team would have taken next.
-  CAPSROUTE_DEVICE void finish(int64_t turn) {
+  CAPSROUTE_DEVICE void finish(typename K::Index turn) {
     // A block's shared memory ends with it, so it stays until its peers have read their last.
     if (plan().team == Team::kCluster) cluster_sync();
     // A grid's barriers are for all its teams, so one with no sample in the last round must arrive.
-    if (turn - map_.team >= map_.job.problem.B) return;
+    if (turn - map_.team >= typename K::Index(map_.job.problem.B)) return;
     CAPSROUTE_KEEP_LOOP
     for (int left = uniform(grid_syncs_); left > 0; --left) sync_grid();
   }

@@ -33,11 +33,12 @@ Request::Request(const Problem& p)
   options = sides || over_inputs || summed || p.couplings || p.grad_logits || !has_plain_rule(p);
   contiguous = p.votes.stride[2] == D && p.votes.stride[1] == J * D;
 
-  // Half of the range is left for the rows past the last.
+  // Half of the range is left for the samples and the rows past the last.
+  constexpr int kFar = std::numeric_limits<int32_t>::max() / 2;
   const auto reaches = [&](const int64_t (&stride)[3]) {
-    return I * stride[1] + J * stride[2] + D < std::numeric_limits<int32_t>::max() / 2;
+    return I * stride[1] + J * stride[2] + D < kFar;
   };
-  near = reaches(p.votes.stride) && reaches(p.grad_votes.stride) && reaches({0, J, 1});
+  near = B < kFar && reaches(p.votes.stride) && reaches(p.grad_votes.stride) && reaches({0, J, 1});
   for (int k = 0; k < sides; ++k) near &= reaches(given.arrays[k].bytes.stride);
 }
 

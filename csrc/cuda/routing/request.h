@@ -18,7 +18,7 @@ struct Request {
   bool over_inputs, query;
   bool summed;      // whether the votes' gradient is added up over the outputs
   bool options;     // whether there is any but `bias`, `leaky` and `detach`
-  bool near;        // whether 31 bits reach everything in a sample
+  bool near;        // whether 31 bits count the samples, and reach everything in one
   bool contiguous;  // whether a sample's votes are one run of memory
 
   explicit Request(const Problem& problem);

@@ -19,7 +19,7 @@ struct Variant {
   using T = Stored;
   using Real = RealOf<T>;
   using Slice = cuda::Slice<Real, kQuads>;
-  // A row among a sample's, and an offset in a sample.
+  // A sample or a row among a sample's, and an offset in a sample.
   using Index = std::conditional_t<kFast, int32_t, int64_t>;
   using Offset = std::make_unsigned_t<Index>;
 
