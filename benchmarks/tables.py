@@ -24,6 +24,8 @@ HEADLINES = (
     ("The same, with `--amp`", f"training{AMP}", None),
 )
 
+_VARIED = [*SUITES["options"], *SUITES["layouts"]]
+
 Row = dict[str, str]
 Figures = dict[str, Any]  # of each entry in a file, by its name
 
@@ -84,7 +86,7 @@ def workload_row(name: str, passes: dict[str, Race]) -> Row:
 
 def option_rows(figures: Figures) -> list[Row]:
     rows = {variant: {"Variant": variant} for variant in VARIANTS}
-    for name in SUITES["options"]:
+    for name in _VARIED:
         if name in figures:
             shape, _, variant = name.partition(":")
             rows[variant][shape] = _both(figures[name], _ratio)
@@ -163,9 +165,7 @@ def section(name: str, content: dict[str, Any]) -> list[str]:
             in_both_precisions(figures, profile, "Kernel", 12),
             [profile],
         ),
-        *part(
-            "Speed-up by option, dtype and layout", option_rows(figures), list(SUITES["options"])
-        ),
+        *part("Speed-up by option, dtype and layout", option_rows(figures), _VARIED),
     ]
 
 

@@ -18,15 +18,19 @@ from capsroute.ops.votes import form
 LARGEST_DIFFERENCE = 0.02
 # Their D is not a multiple of the widest vector, or they have at most a sample for each thread.
 ODD_SHAPES: list[Shape] = [(64, 1000, 7, 10), (2, 1152, 13, 12), (32, 600, 11, 24), (1, 900, 9, 48)]
-VARIANTS: dict[str, dict[str, Any]] = {
+# Outputs that share their votes differ only through their initial logits.
+_OPTIONS: dict[str, dict[str, Any]] = {
     **{option: {"options": (option,)} for option in OPTIONS},
-    **{name: {"dtype": getattr(torch, name)} for name in ("float64", "bfloat16", "float16")},
-    **{layout: {"layout": layout} for layout in ("BJID", "JBID", "sliced")},
-    # Outputs that share their votes differ only through their initial logits.
-    "shared": {"layout": "shared", "options": ("logits",)},
-    "expand": {"layout": "unexpanded", "options": ("logits",)},
+    "mask+logits": {"options": ("mask", "logits")},
     "outputs": {"layout": "unexpanded", "options": ("logits",)},
 }
+_LAYOUTS: dict[str, dict[str, Any]] = {
+    **{name: {"dtype": getattr(torch, name)} for name in ("float64", "bfloat16", "float16")},
+    **{layout: {"layout": layout} for layout in ("BJID", "JBID", "sliced")},
+    "shared": {"layout": "shared", "options": ("logits",)},
+    "expand": {"layout": "unexpanded", "options": ("logits",)},
+}
+VARIANTS = _OPTIONS | _LAYOUTS
 
 
 @dataclass(frozen=True)
@@ -111,14 +115,16 @@ class Layer(Workload):
         return routers | ({"without-votes": without_votes} if self.shared else {})
 
 
+def _on_two_shapes(variants: dict[str, Any]) -> dict[str, Workload]:
+    shapes = ("mnist", "recommender")
+    return {f"{name}:{each}": Variant(SHAPES[name], each) for name in shapes for each in variants}
+
+
 SUITES: dict[str, dict[str, Workload]] = {
     "shapes": {f"{name}:plain": Workload(shape) for name, shape in SHAPES.items()},
     "odd": {"x".join(map(str, shape)) + ":plain": Workload(shape) for shape in ODD_SHAPES},
-    "options": {
-        f"{name}:{variant}": Variant(SHAPES[name], variant)
-        for name in ("mnist", "recommender")
-        for variant in VARIANTS
-    },
+    "options": _on_two_shapes(_OPTIONS),
+    "layouts": _on_two_shapes(_LAYOUTS),
     "layers": {
         "mnist:layer": Layer(SHAPES["mnist"], E=8),
         "one-image:layer": Layer(SHAPES["one-image"], E=8),

@@ -59,13 +59,15 @@ def stages(out: ResultFile) -> dict[str, Commands]:
         "tests": {"tests": python(f"-m pytest -q -m gpu -n {min(CORES, 8)}")},
         "sanitizer": {tool: sanitizer(tool) for tool in ("memcheck", "racecheck", "synccheck")},
         "warm": {"warm": warm("training shapes mnist:layer")},
+        "warm-options": {"warm-options": warm("options")},
         "plans": {"plans": timed("plans")},
         "benchmark": {"benchmark": timed("shapes mnist:layer")},
         "training": {"training": timed("training")},
         "profile": {"profile": timed("profile")},
         "methods": {"methods": timed("methods epoch")},
-        "warm-options": {"warm-options": warm("options")},
         "options": {"options": timed("options")},
+        "warm-layouts": {"warm-layouts": warm("layouts")},
+        "layouts": {"layouts": timed("layouts")},
     }
 
 
@@ -77,11 +79,13 @@ GROUPS = (
     ("profile",),
     ("methods",),
     ("benchmark",),
-    ("plans",),
     ("warm-options",),
     ("options",),
+    ("plans",),
+    ("warm-layouts",),
+    ("layouts",),
 )
-OPTIONAL = ("plans", "warm-options", "options")
+OPTIONAL = ("plans", "warm-layouts", "layouts")
 
 
 def execute(name: str, command: list[str], logs: Path, limit: float) -> dict[str, Any]:
@@ -123,7 +127,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, help="another result file to add to")
     parser.add_argument("--logs", type=Path, default=LOGS, help="the folder for full logs")
     parser.add_argument("--commit", help="the commit to record, where there is no git checkout")
-    parser.add_argument("--limit", type=float, default=240, help="seconds allowed to a stage")
+    parser.add_argument("--limit", type=float, default=600, help="seconds allowed to a stage")
     arguments = parser.parse_args()
     if unknown := set(arguments.stages) - set(names):
         parser.error(f"no stage is called {', '.join(sorted(unknown))}")

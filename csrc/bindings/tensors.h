@@ -1,6 +1,12 @@
 // Torch's tensors through the stable ABI, and how a failure to allocate one is reported.
 #pragma once
 
+#include <torch/csrc/stable/macros.h>
+
+// Newer headers print a backtrace before they throw, even for an error that the caller handles.
+#undef STABLE_TORCH_ERROR_CODE_CHECK
+#define STABLE_TORCH_ERROR_CODE_CHECK TORCH_ERROR_CODE_CHECK
+
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>

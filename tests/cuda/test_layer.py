@@ -9,11 +9,11 @@ import torch
 from harness import assert_same_bits
 
 from capsroute import capsule_linear, check
-from capsroute.check import OPTIONS, Case
+from capsroute.check import BASE_OPTIONS, Case
 from capsroute.ops import methods, votes
 from capsroute.ops.backend import BACKENDS
 
-OVER_OUTPUTS = tuple(option for option in OPTIONS if option not in ("inputs", "detach"))
+OVER_OUTPUTS = tuple(option for option in BASE_OPTIONS if option not in ("inputs", "detach"))
 # B, I, J, D and E.
 SIZES = {
     "one of each": (1, 1, 1, 1, 1),
@@ -64,7 +64,7 @@ def in_microbatches(device):
 @pytest.mark.parametrize("name", SIZES)
 @pytest.mark.parametrize("layout", ["contiguous", "shared"])
 @pytest.mark.parametrize(
-    "options", [(), OVER_OUTPUTS, OPTIONS, ("inputs", "leaky"), ("mask", "detach")], ids=str
+    "options", [(), OVER_OUTPUTS, BASE_OPTIONS, ("inputs", "leaky"), ("mask", "detach")], ids=str
 )
 def test_small_sizes_and_options(gpu, name, layout, options):
     verify(case_of(name, layout=layout, options=options), gpu)
@@ -79,7 +79,7 @@ def test_other_iterations(gpu, r, options):
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "shared"])
-@pytest.mark.parametrize("options", [OVER_OUTPUTS, OPTIONS], ids=["outputs", "inputs"])
+@pytest.mark.parametrize("options", [OVER_OUTPUTS, BASE_OPTIONS], ids=["outputs", "inputs"])
 def test_microbatches(gpu, layout, options):
     with in_microbatches(gpu):
         verify(Case((70, 5, 10, 6), E=4, layout=layout, options=options), gpu)

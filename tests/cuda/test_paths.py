@@ -68,6 +68,7 @@ VARIANTS = {
     "rules": dict(options=(*check.RULES, "logits", "mask"), r=2),
     "unit": dict(dtype=torch.bfloat16, options=("unit", "query", "inputs", "detach"), r=2),
     "summed": dict(options=("logits", "mask"), layout="unexpanded", r=2),
+    "summed halves": dict(dtype=torch.bfloat16, options=("logits",), layout="unexpanded", r=2),
 }
 every_path = pytest.mark.parametrize("path", PATHS)
 every_variant = pytest.mark.parametrize("variant", VARIANTS)

@@ -254,7 +254,10 @@ def test_transforms_export_and_autocast_see_conv2d(free, case):
     with forward_ad.dual_level():
         tangent = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x))).tangent
     torch.testing.assert_close(tangent + layer.bias[:, None, None], expected)
-    for graph in (torch.export.export(layer, (x,)).graph, torch.jit.trace(layer, x).graph):
+    graphs = [torch.export.export(layer, (x,)).graph]
+    if hasattr(torch.jit, "trace"):
+        graphs.append(torch.jit.trace(layer, x).graph)
+    for graph in graphs:
         assert "aten" in str(graph)
         assert "capsroute::" not in str(graph)
     with torch.autocast("cpu"):

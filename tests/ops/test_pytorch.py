@@ -322,6 +322,7 @@ def test_an_exported_program_needs_only_torch(options, strict):
     assert verify(program.module(), Case((7, *SHAPE[1:]), options=options)) == {}
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_a_trace_needs_only_torch():
     case = Case(SHAPE)

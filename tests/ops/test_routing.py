@@ -189,6 +189,15 @@ def test_outputs_equals_expanding_the_votes(kernel, options):
     torch.testing.assert_close(shared, expanded)
 
 
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_the_gradient_of_shared_votes_is_rounded_once(kernel, dtype):
+    case = Case(SHAPE, dtype=dtype, scale=1, layout="unexpanded", options=("logits",))
+    halves = case.tensors(kernel.device)
+    singles = {name: x.float() for name, x in halves.items()}
+    half, single = (kernel.run(x, **case.keywords())["grad_u_hat"] for x in (halves, singles))
+    torch.testing.assert_close(half.float(), single, rtol=torch.finfo(dtype).eps, atol=1e-6)
+
+
 def test_overlapping_windows_are_not_copied(fused):
     tensors = Case((2, 4, 3, 8)).tensors(fused.device)
     tensors["u_hat"] = tensors["u_hat"].as_strided((2, 4, 3, 8), (50, 1, 12, 1))

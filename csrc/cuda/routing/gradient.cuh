@@ -10,6 +10,7 @@ template <typename K>
 class GradientWriter {
   using T = typename K::T;
   using Real = typename K::Real;
+  static constexpr int kRounds = StageLayout<K>::kRounds;
 
  public:
   CAPSROUTE_DEVICE GradientWriter(const ThreadMap<K>& map, const Pipeline<K>& pipeline, int segment)
@@ -21,9 +22,13 @@ class GradientWriter {
 
   CAPSROUTE_DEVICE void write(const typename K::Slice (&slices)[kRows]) const {
     warp_sync();  // idle lanes read their neighbour's slice
+    if (K::kOptions && map_.job.plan.summed) {
+      CAPSROUTE_KEEP_LOOP
+      for (int round = 0; round < kRounds; ++round) write_sums(slices, round);
+      return;
+    }
     CAPSROUTE_UNROLL
     for (int n = 0; n < kRows; ++n) pipeline_.layout().write(pipeline_.stage(), n, slices[n]);
-    if (K::kOptions && map_.job.plan.summed) return write_sums();
     warp_sync();
     transfer_.for_words(pipeline_.stage(), start_, pipeline_.step(),
                         [](auto* in_stage, auto* to, bool own, bool exists) {
@@ -33,19 +38,24 @@ class GradientWriter {
 
  private:
   // A bundle's threads share the quads of its rows, and add each up over the segment's outputs.
-  CAPSROUTE_DEVICE void write_sums() const {
+  CAPSROUTE_DEVICE void write_sums(const typename K::Slice (&slices)[kRows], int round) const {
     const Plan& plan = map_.job.plan;
     const auto sync = [&] { map_.wide() ? block_sync() : warp_sync(); };
     const int threads = map_.wide() ? plan.warps_per_row * kWarp : kWarp;
-    const int tasks = (kRows * map_.quads() * plan.rows_per_warp) << plan.lanes_log2;
+    const int quads = map_.quads() / kRounds;
+    const int tasks = (kRows * quads * plan.rows_per_warp) << plan.lanes_log2;
+    CAPSROUTE_UNROLL
+    for (int n = 0; n < kRows; ++n) {
+      pipeline_.layout().write_unrounded(pipeline_.stage(), n, slices[n], round);
+    }
     sync();
     CAPSROUTE_KEEP_LOOP
     for (unsigned task = thread_index() - map_.bundle * threads; task < tasks; task += threads) {
-      const unsigned number = task / map_.quads(), row = number >> plan.lanes_log2;
+      const unsigned number = task / quads, row = number >> plan.lanes_log2;
       write_sum(row % kRows, map_.bundle * plan.rows_per_warp + row / kRows,
-                number & (plan.lanes - 1), task % map_.quads());
+                number & (plan.lanes - 1), task % quads * kRounds + round);
     }
-    sync();  // before any warp refills the stage
+    sync();  // before any warp writes to the stage again
   }
 
   // Quad q of one slice of a group's n-th row.
@@ -62,7 +72,7 @@ class GradientWriter {
     CAPSROUTE_KEEP_LOOP
     for (int c = (slice - first) & (plan.lanes - 1); c < columns; c += plan.lanes) {
       const int number = group * plan.segment_width + c;
-      sum = Add{}(sum, pipeline_.layout().read_quad(pipeline_.stage(), n, number, q));
+      sum = Add{}(sum, pipeline_.layout().read_unrounded(pipeline_.stage(), n, number, q));
     }
     if (segment_ < map_.segments() - 1) {
       *so_far = sum;

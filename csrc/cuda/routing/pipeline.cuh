@@ -53,7 +53,6 @@ class Pipeline {
     const int lead = load_next ? 0 : stages;
     const int fetches = opaque(steps - lead), ahead = opaque(direction_ * lead);
     const int present = opaque(arriving_ ? 0 : stages);
-    if (plan().experiment & 1 && arriving_ && !last && has_next && plan().prefetch) prefetch();
     int done = 0;
     do {
       const bool first = done == 0;
@@ -69,7 +68,7 @@ class Pipeline {
       flush(first);
     } while (done < steps);
 
-    if (!(plan().experiment & 3) && arriving_ && !last && has_next && plan().prefetch) prefetch();
+    if (arriving_ && !last && has_next && plan().prefetch) prefetch();
     arriving_ = last;
     if (plan().resident) {
       step_ = 0;

@@ -131,7 +131,6 @@ struct Plan {
   int64_t row_statistics;  // [iterations][rows] quads, in the workspace
   int64_t gradient_sums;   // [rows][quads of a vote], in the workspace: over the segments so far
   int shared_bytes;
-  int experiment;
   int64_t workspace_per_block;
 
   CAPSROUTE_INLINE Sweep sweep_of(int rank) const {

@@ -90,6 +90,8 @@ class Reduction {
     if (plan().scatter) add_share(size, combine);
   }
 
+  // A cluster's barrier does not wait for reads from a peer, so the caller must use the result
+  // before its next barrier.
   template <typename Combine>
   CAPSROUTE_DEVICE Quad<Real> total(int index, Combine combine) const {
     if (plan().team == Team::kCluster) {

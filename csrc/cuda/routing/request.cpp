@@ -38,7 +38,9 @@ Request::Request(const Problem& p)
   const auto reaches = [&](const int64_t (&stride)[3]) {
     return I * stride[1] + J * stride[2] + D < kFar;
   };
-  near = B < kFar && reaches(p.votes.stride) && reaches(p.grad_votes.stride) && reaches({0, J, 1});
+  // The last counts a sample's words in a stage, where votes that share memory are apart.
+  near =
+      B < kFar && reaches(p.votes.stride) && reaches(p.grad_votes.stride) && reaches({0, J * D, D});
   for (int k = 0; k < sides; ++k) near &= reaches(given.arrays[k].bytes.stride);
 }
 

@@ -52,12 +52,30 @@ class StageLayout {
     }
   }
 
-  // Quad q of the thread's own slice, and of any.
   CAPSROUTE_DEVICE Quad<Real> read_own_quad(int stage, int n, int q) const {
     return read_quad(q, [&](int byte) { return own(stage, n, byte); });
   }
-  CAPSROUTE_DEVICE Quad<Real> read_quad(int stage, int n, int number, int q) const {
-    return read_quad(q, [&](int byte) { return address(stage, n, number, byte); });
+
+  // A slice that must not be rounded to a half type needs twice its place. It then goes through in
+  // two rounds, of which each takes every second quad.
+  static constexpr int kRounds = sizeof(Real) / sizeof(T);
+  CAPSROUTE_DEVICE void write_unrounded(int stage, int n, const Slice& slice, int round) const {
+    if constexpr (kRounds == 1) {
+      write(stage, n, slice);
+    } else {
+      CAPSROUTE_UNROLL
+      for (int c = 0; c < kMaxChunks; ++c) {
+        const Quad<Real> quad = each(slice.quad[2 * c], [&](Real x, int e) {
+          return round ? slice.quad[2 * c + 1].x[e] : x;
+        });
+        if (map_.active() && c < chunks()) *at_shared<Quad<Real>>(own(stage, n, c * kChunk)) = quad;
+      }
+    }
+  }
+  // Quad q of any slice, in that quad's round.
+  CAPSROUTE_DEVICE Quad<Real> read_unrounded(int stage, int n, int number, int q) const {
+    const auto at = [&](int byte) { return address(stage, n, number, byte); };
+    return kRounds == 1 ? read_quad(q, at) : *at_shared<Quad<Real>>(at(q / 2 * kChunk));
   }
 
  private:
