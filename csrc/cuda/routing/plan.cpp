@@ -47,7 +47,7 @@ double estimate(const Request& p, const Limits& limits, const Plan& plan) {
   const double squash =
       form * (backward ? kBackwardSquash : 1) * kSquash * (plan.state.shared ? 1 : 3);
   const double reduction = kReduction[int(plan.team)] * (1 + plan.scatter) +
-                           quads * (squash + kGroup * plan.bundles) +
+                           quads * (squash + kGroup * plan.groups) +
                            kPeer * (plan.blocks - 1) * (plan.scatter ? 1 : quads);
   const double sweep = step * plan.segments * plan.full.steps + reduction * (1 + kCrowding * warps);
   const double routing = rounds * sweeps * sweep;
@@ -71,7 +71,7 @@ class Search {
     const int64_t sample = p_.I * row_.vector * 4 * size_of(p_.dtype);
     if (sample <= kSmallSample && !forced.team) return;
     if (limits.clusters) {
-      for (int blocks = 2; blocks <= kMaxCluster; ++blocks) try_team(Team::kCluster, blocks);
+      for (int blocks = 2; blocks <= kMaxCluster; blocks *= 2) try_team(Team::kCluster, blocks);
     }
     if (limits.cooperative) {
       // One round, with one or two blocks on each SM, or as many as are of use.

@@ -138,7 +138,7 @@ class Transfer {
       lane_ = lane_for(kFastUnit);
       CAPSROUTE_UNROLL
       for (int k = 0; k < kFastWords; ++k) {
-        const int index = k * kWarp + lane_index();
+        const int index = k * kWarp + opaque(lane_index());
         const Location at = locate(index / kFastWords, index % kFastWords * kFastUnit);
         offsets_[k] = opaque(at.offset);
         // Words that are a warp apart are at the same place in their votes.
