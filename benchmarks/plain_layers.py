@@ -9,7 +9,7 @@ from capsroute import CapsuleLinear, PrimaryCaps
 from capsroute.bench import baselines
 from capsroute.bench.workloads import Router
 from capsroute.layers.convolution import fourier
-from capsroute.models.capsnet import RECONSTRUCTION_WEIGHT, CapsNetOutput
+from capsroute.models.capsule_classifier import RECONSTRUCTION_WEIGHT, CapsNetOutput
 from capsroute.ops.votes import form
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,11 +11,15 @@ from torch import Tensor
 
 from .ops import methods
 from .ops.backend import BackendName, backend_of
+from .ops.conv import capsule_conv
 from .ops.linear import capsule_linear, fits_gpu_kernel
+from .ops.maps import positions_last
 from .ops.options import real_dtype
 from .ops.precision import full_precision
 from .ops.routing import dynamic_routing
+from .ops.spatial import spatial_routing
 from .ops.squash import squash_on
+from .ops.windows import Side, Sizes, for_each_side
 
 Tensors = dict[str, Tensor]
 
@@ -23,7 +27,7 @@ Tensors = dict[str, Tensor]
 BASE_OPTIONS = ("bias", "logits", "mask", "inputs", "leaky", "detach", "couplings")
 RULES = ("unit", "cosine", "scaled", "replace", "unsquashed", "query")
 OPTIONS = (*BASE_OPTIONS, *RULES)
-_DIFFERENTIABLE = ("u_hat", "x", "weight", "bias", "logits", "query")
+_DIFFERENTIABLE = ("u_hat", "votes", "x", "weight", "bias", "logits", "query")
 
 
 def _stored_as(*order: int) -> Callable[[Tensor], Tensor]:
@@ -128,11 +132,73 @@ class Case:
         return made if self.E else {**made, "u_hat": LAYOUTS[self.layout](made["u_hat"])}
 
 
+@dataclass(frozen=True)
+class MapCase:
+    """A seeded call on maps: `at` each position, whose batch and inputs are the map's B and T.
+
+    It is `spatial_routing`, or where `at` has an E, `capsule_conv` with this window.
+    """
+
+    at: Case
+    sides: tuple[int, ...]
+    channels_last: bool = False
+    kernel: tuple[int, ...] = ()
+    stride: Sizes = 1
+    padding: Sizes = 0
+    dilation: Sizes = 1
+
+    def __str__(self) -> str:
+        window = f" window {self.kernel} {self._moves()}" if self.at.E else ""
+        return f"{self.at} on {self.sides}{' channels last' * self.channels_last}{window}"
+
+    def _moves(self) -> dict[str, Sizes]:
+        return {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+
+    def result_sides(self) -> list[int]:
+        if not self.at.E:
+            return list(self.sides)
+        moves = (for_each_side(name, n, len(self.sides), 0) for name, n in self._moves().items())
+        windows = zip(map(Side, self.kernel, *moves), self.sides, strict=True)
+        return [side.windows(size) for side, size in windows]
+
+    def keywords(self) -> dict[str, Any]:
+        keywords = {k: x for k, x in self.at.keywords().items() if k != "return_couplings"}
+        return keywords | (self._moves() if self.at.E else {})
+
+    def tensors(self, device: torch.device | str = "cpu") -> Tensors:
+        at, count = self.at, len(self.sides)
+        B, T, J, D = at.shape
+        generator = torch.Generator().manual_seed(at.seed)
+
+        def normal(scale: float, *shape: int) -> Tensor:
+            x = torch.randn(shape, generator=generator, dtype=real_dtype(at.dtype))
+            return (x * scale).to(device, at.dtype)
+
+        def on_map(scale: float, sides: Sequence[int], *axes: int) -> Tensor:
+            x = positions_last(normal(scale, B, *sides, *axes), count)
+            return x if self.channels_last else x.contiguous()
+
+        if at.E:
+            weight = normal(at.E**-0.5, *self.kernel, T, J, D, at.E)
+            made = {"x": on_map(at.scale, self.sides, T, at.E), "weight": weight}
+        else:
+            made = {"votes": on_map(at.scale, self.sides, T, J, D)}
+        bias = {"bias": normal(at.scale, J, D)} if "bias" in at.options else {}
+        return made | bias | {"grad_v": on_map(1, self.result_sides(), J, D)}
+
+
+def public_call(tensors: Tensors) -> Callable[..., Any]:
+    """The one that takes these tensors."""
+    if "x" in tensors:
+        return capsule_linear if tensors["x"].dim() == 3 else capsule_conv
+    return dynamic_routing if "u_hat" in tensors else spatial_routing
+
+
 def run(tensors: Tensors, **keywords: Any) -> Tensors:
     """Route forward and backward. Gives `v`, `c` if asked for, and `grad_<name>` per input."""
     leaves = {n: x.detach().requires_grad_() for n, x in tensors.items() if n in _DIFFERENTIABLE}
-    keywords.update(leaves, mask=tensors.get("mask"))
-    routed = (capsule_linear if "x" in tensors else dynamic_routing)(**keywords)
+    mask = {"mask": tensors["mask"]} if "mask" in tensors else {}
+    routed = public_call(tensors)(**keywords | leaves | mask)
     results = dict(zip("vc", routed, strict=True)) if isinstance(routed, tuple) else {"v": routed}
     used = [name for name in results if f"grad_{name}" in tensors]
     grads = torch.autograd.grad(
@@ -209,12 +275,12 @@ class Expected:
 
 
 @functools.lru_cache(maxsize=1)
-def _expected(case: Case) -> Expected:
+def _expected(case: Case | MapCase) -> Expected:
     return Expected(case.tensors(), **case.keywords())
 
 
 def errors(
-    case: Case, device: torch.device | str = "cpu", backend: BackendName = "native"
+    case: Case | MapCase, device: torch.device | str = "cpu", backend: BackendName = "native"
 ) -> dict[str, float]:
     """Run `case` forward and backward; give each tensor's error as a share of its allowance."""
     with full_precision():
@@ -248,6 +314,12 @@ CASES = (
     Case((5, 37, 4, 8), E=20, options=_ALL_BUT_INPUTS, layout="shared"),
     Case((3, 150, 3, 16), E=8, options=("unit", "scaled", "query", "mask"), layout="shared"),
     Case((3, 37, 4, 8), E=3, options=("mask",), layout="shared"),
+)
+MAP_CASES = (
+    MapCase(Case((2, 4, 3, 8)), (7, 9)),
+    MapCase(Case((2, 3, 5, 6), options=("bias", "cosine"), dtype=torch.bfloat16), (3, 4, 5), True),
+    MapCase(Case((2, 3, 4, 8), E=4), (7, 6), kernel=(3, 3), stride=2, padding=1),
+    MapCase(Case((3, 2, 3, 5), E=7, options=("bias", "inputs")), (19,), True, (3,), dilation=2),
 )
 
 
@@ -295,12 +367,14 @@ class Outcome(NamedTuple):
     """One case on one kernel path: its worst tensor, and that tensor's share of its allowance."""
 
     path: str
-    case: Case | SquashCase
+    case: Case | MapCase | SquashCase
     tensor: str
     share: float
 
     @classmethod
-    def of(cls, path: str, case: Case | SquashCase, shares: dict[str, float]) -> "Outcome":
+    def of(
+        cls, path: str, case: Case | MapCase | SquashCase, shares: dict[str, float]
+    ) -> "Outcome":
         worst = max(shares, key=shares.__getitem__)
         return cls(path, case, worst, shares[worst])
 
@@ -330,5 +404,7 @@ def check(device: torch.device | str = "cpu") -> Iterator[Outcome]:
             with methods.forced("kernel"):
                 shares = errors(case, device)
             yield Outcome.of("layer kernel", case, shares)
+    for map_case in MAP_CASES:
+        yield Outcome.of("maps", map_case, errors(map_case, device))
     for squash_case in SQUASH_CASES:
         yield Outcome.of("squash", squash_case, squash_case.errors(device))

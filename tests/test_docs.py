@@ -8,7 +8,7 @@ from harness import ROOT
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/moving-over.md", "docs/model.md"]
+    "page", ["README.md", "docs/api.md", "docs/moving-over.md", "docs/model.md", "docs/maps.md"]
 )
 def test_examples(page):
     path = ROOT / page

@@ -127,7 +127,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         metavar="B,I,J,D",
         help=f"the votes' shape, or one of {', '.join(SHAPES)} (default: mnist)",
     )
-    _train_options(command("train", "train a CapsNet, or a CNN to compare it with"))
+    _train_options(command("train", "train a capsule network, or a CNN to compare it with"))
     evaluate = command("evaluate", "measure a run's accuracy on the test set")
     evaluate.add_argument("run", type=Path, metavar="RUN")
     evaluate.add_argument("--rotations", action="store_true", help="also turn the images, to ±60°")

@@ -1,6 +1,5 @@
 """The layers that make and route capsules."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,18 +7,19 @@ from torch import Tensor, nn
 
 from ..ops.backend import BackendName
 from ..ops.linear import capsule_linear
-from ..ops.options import Agreement, SoftmaxOver
 from ..ops.squash import squash_on
 from ..ops.tracing import fx_leaf
 from .convolution import Convolution
+from .routing import RoutingLayer
 
 
-class CapsuleLinear(nn.Module):
+class CapsuleLinear(RoutingLayer):
     """Fully connected capsules: [B, in_capsules, in_dim] to [B, out_capsules, out_dim].
 
     `bias` adds a learned [out_capsules, out_dim] before each squash, and `share_weights` gives
     every input the same matrices. Weights start at N(0, init_std²), by default at a scale that
-    suits the layer's sizes. The other options are those of `dynamic_routing`.
+    suits the layer's sizes. It takes `device` and `dtype`, and the options of `dynamic_routing`
+    that are not tensors.
     """
 
     def __init__(
@@ -30,44 +30,15 @@ class CapsuleLinear(nn.Module):
         out_dim: int,
         r: int = 3,
         *,
-        bias: bool = False,
         share_weights: bool = False,
-        init_std: float | None = None,
-        softmax_over: SoftmaxOver = "outputs",
-        leaky: bool = False,
-        detach: bool = False,
-        agreement: Agreement = "squash",
-        scale: float = 1,
-        accumulate: bool = True,
-        squash: bool = True,
-        backend: BackendName = "auto",
+        **options: Any,
     ) -> None:
-        super().__init__()
-        inputs = 1 if share_weights else in_capsules
-        self.weight = nn.Parameter(torch.empty(inputs, out_capsules, out_dim, in_dim))
-        self.bias = nn.Parameter(torch.empty(out_capsules, out_dim)) if bias else None
-        if init_std is None:
-            # Couplings start at 1 / rivals. At this scale a weighted sum of independent votes is as
-            # long as an input capsule. Larger ones saturate the softmax, and learn worse.
-            rivals = (in_capsules if softmax_over == "inputs" else out_capsules) + leaky
-            init_std = rivals / math.sqrt(max(in_capsules * out_dim, 1))
-        self.r, self.init_std = r, init_std
-        self.options: dict[str, Any] = {
-            "softmax_over": softmax_over,
-            "leaky": leaky,
-            "detach": detach,
-            "agreement": agreement,
-            "scale": scale,
-            "accumulate": accumulate,
-            "squash": squash,
-            "backend": backend,
-        }
-        self.reset_parameters()
+        shape = (1 if share_weights else in_capsules, out_capsules, out_dim, in_dim)
+        super().__init__(shape, in_capsules, out_capsules, out_dim, r, **options)
 
-    def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=self.init_std)
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
+    def matrices(self, x: Tensor) -> Tensor:
+        """The weight as `capsule_linear` takes it beside `x`."""
+        return self.weight
 
     def forward(
         self,
@@ -80,7 +51,7 @@ class CapsuleLinear(nn.Module):
     ) -> Any:
         return capsule_linear(
             x,
-            self.weight,
+            self.matrices(x),
             self.r,
             bias=self.bias,
             logits=logits,
@@ -90,14 +61,12 @@ class CapsuleLinear(nn.Module):
             **self.options,
         )
 
-    def extra_repr(self) -> str:
-        return f"weight={list(self.weight.shape)}, r={self.r}, bias={self.bias is not None}"
-
 
 class PrimaryCaps(nn.Module):
     """A convolution read as capsules: [B, in_channels, H, W] to [B, types·H'·W', dim], squashed.
 
-    A capsule is `dim` consecutive channels at one position.
+    A capsule is `dim` consecutive channels at one position. With `flatten=False` the result is a
+    map [B, types, dim, H', W'].
     """
 
     def __init__(
@@ -107,17 +76,21 @@ class PrimaryCaps(nn.Module):
         dim: int = 8,
         kernel_size: int = 9,
         stride: int = 2,
+        padding: int = 0,
+        flatten: bool = True,
         *,
         backend: BackendName = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.types, self.dim, self.backend = types, dim, backend
-        self.conv = Convolution(in_channels, types * dim, kernel_size, stride, backend=backend)
+        self.types, self.dim, self.flatten, self.backend = types, dim, flatten, backend
+        sizes = in_channels, types * dim, kernel_size, stride, padding
+        self.conv = Convolution(*sizes, backend=backend, device=device, dtype=dtype)
 
     def forward(self, features: Tensor) -> Tensor:
-        return _as_capsules(
-            self.conv(_check_features(features)), self.types, self.dim, self.backend
-        )
+        maps = self.conv(_check_features(features))
+        return _as_capsules(maps, self.types, self.dim, self.flatten, self.backend)
 
 
 @fx_leaf
@@ -128,7 +101,9 @@ def _check_features(features: Tensor) -> Tensor:
 
 
 @fx_leaf
-def _as_capsules(maps: Tensor, types: int, dim: int, backend: BackendName) -> Tensor:
+def _as_capsules(maps: Tensor, types: int, dim: int, flatten: bool, backend: BackendName) -> Tensor:
+    if not flatten:
+        return squash_on(backend, maps.unflatten(1, (types, dim)), 2)
     B, _, H, W = maps.shape
     capsules = maps.reshape(B, types, dim, H * W).transpose(2, 3)
     return squash_on(backend, capsules, 3, contiguous=True).flatten(1, 2)

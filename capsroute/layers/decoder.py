@@ -1,7 +1,9 @@
 """The decoder, which draws an image from class capsules."""
 
+import functools
 import math
 
+import torch
 from torch import Tensor, nn
 
 from ..ops.tracing import fx_leaf
@@ -12,15 +14,22 @@ class Decoder(nn.Module):
     """Draws images [B, *image_shape], with pixels from 0 to 1, from capsules [B, classes, dim]."""
 
     def __init__(
-        self, classes: int = 10, dim: int = 16, image_shape: tuple[int, ...] = (1, 28, 28)
+        self,
+        classes: int = 10,
+        dim: int = 16,
+        image_shape: tuple[int, ...] = (1, 28, 28),
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        linear = functools.partial(nn.Linear, device=device, dtype=dtype)
         self.layers = nn.Sequential(
-            nn.Linear(classes * dim, 512),
+            linear(classes * dim, 512),
             nn.ReLU(),
-            nn.Linear(512, 1024),
+            linear(512, 1024),
             nn.ReLU(),
-            nn.Linear(1024, math.prod(image_shape)),
+            linear(1024, math.prod(image_shape)),
             nn.Sigmoid(),
             nn.Unflatten(1, tuple(image_shape)),
         )

@@ -43,14 +43,30 @@ class MarginLoss(nn.Module):
     """Squared hinges on the capsules' lengths, summed over classes and averaged over the batch.
 
     A present class should be longer than `m_plus`; an absent one, at weight `lambda_`, shorter
-    than `m_minus`.
+    than `m_minus`. `weight` [J] multiplies each class's hinge, and `reduction` is "mean" or "sum"
+    over the batch, or "none".
     """
 
-    def __init__(self, m_plus: float = 0.9, m_minus: float = 0.1, lambda_: float = 0.5) -> None:
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        m_plus: float = 0.9,
+        m_minus: float = 0.1,
+        lambda_: float = 0.5,
+        *,
+        weight: Tensor | None = None,
+        reduction: str = "mean",
+    ) -> None:
         super().__init__()
+        if reduction not in ("mean", "sum", "none"):
+            raise ValueError(f'reduction must be "mean", "sum" or "none", got {reduction!r}')
         self.m_plus, self.m_minus, self.lambda_ = m_plus, m_minus, lambda_
+        self.reduction = reduction
+        self.register_buffer("weight", weight)
 
     def forward(self, capsules: Tensor, labels: Tensor) -> Tensor:
         """Take capsules [B, J, D], and class indices [B] or one- or multi-hot labels [B, J]."""
         present = _present(labels, capsules)
-        return margin_loss(capsules, present, self.m_plus, self.m_minus, self.lambda_)
+        margins = self.m_plus, self.m_minus, self.lambda_
+        return margin_loss(capsules, present, *margins, self.weight, self.reduction)

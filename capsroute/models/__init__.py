@@ -3,7 +3,8 @@
 from .capsnet import CapsNet
 from .classifier import Classifier
 from .cnn import CNN
+from .convcaps import ConvCapsNet
 
-MODELS: dict[str, type[Classifier]] = {"capsnet": CapsNet, "cnn": CNN}
+MODELS: dict[str, type[Classifier]] = {"capsnet": CapsNet, "convcaps": ConvCapsNet, "cnn": CNN}
 
-__all__ = ["CNN", "MODELS", "CapsNet", "Classifier"]
+__all__ = ["CNN", "MODELS", "CapsNet", "Classifier", "ConvCapsNet"]

@@ -15,6 +15,7 @@ _SCHEMA_TYPES = {
     int: "int",
     float: "float",
     int | None: "SymInt?",
+    list[int]: "int[]",
     bool: "bool",
     Tensor | None: "Tensor?",
 }

@@ -77,6 +77,11 @@ MICROBATCHES.implement("fake", _fake_forward, _fake_backward)
 MICROBATCHES.implement("CUDA", microbatches.forward, microbatches.backward)
 
 
+def operation_for(x: Tensor, weight: Tensor) -> Operation:
+    """The one of those that another operator should call, since it cannot hold a race."""
+    return LINEAR if BACKENDS[x.device.type].fuses_layer else MICROBATCHES
+
+
 def _by_kernel(options: Options, x: Tensor, weight: Tensor) -> Tensors:
     if x.dtype != (real := real_dtype(x.dtype)):
         # The layer's kernels take no half types.

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Hashable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -60,11 +60,11 @@ def check_dtype(name: str, x: Tensor) -> None:
         raise TypeError(f"{name} must be float32, float64, bfloat16 or float16, got {x.dtype}")
 
 
-def check_count(name: str, count: int) -> int:
+def check_count(name: str, count: Any, least: int = 1) -> int:
     if isinstance(count, bool) or not isinstance(count, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {count!r}")
-    if count < 1:
-        raise ValueError(f"{name} must be at least 1, got {count}")
+    if count < least:
+        raise ValueError(f"{name} must be at least {least}, got {count}")
     return int(count)
 
 
@@ -117,8 +117,8 @@ def check_options(
     r: int,
     outputs: int | None = None,
     bias: Tensor | None,
-    logits: Tensor | None,
-    mask: Tensor | None,
+    logits: Tensor | None = None,
+    mask: Tensor | None = None,
     softmax_over: SoftmaxOver,
     leaky: bool,
     detach: bool,
@@ -126,8 +126,8 @@ def check_options(
     scale: float,
     accumulate: bool,
     squash: bool,
-    query: Tensor | None,
-    return_couplings: bool,
+    query: Tensor | None = None,
+    return_couplings: bool = False,
 ) -> Options:
     """The options as the kernels take them, for votes of `shape` with like's dtype and device."""
     if type(r) is not int or r < 1:

@@ -74,11 +74,14 @@ def fake_backward(
 ROUTE.implement("fake", fake_forward, fake_backward)
 
 
+def readable(u_hat: Tensor) -> Tensor:
+    """The votes, copied if a kernel cannot read them as they lie."""
+    return u_hat.contiguous() if u_hat.stride()[3] != 1 and u_hat.shape[3] > 1 else u_hat
+
+
 def route_fused(options: Options, u_hat: Tensor) -> Tensors:
     """`reference.route` on a kernel. Couplings that are not wanted come back empty."""
-    if u_hat.stride()[3] != 1 and u_hat.shape[3] > 1:
-        u_hat = u_hat.contiguous()
-    return ROUTE.fused(options, u_hat)
+    return ROUTE.fused(options, readable(u_hat))
 
 
 def _check_votes(u_hat: Tensor) -> None:

@@ -19,11 +19,15 @@ def check_factors(x: Tensor, weight: Tensor) -> tuple[int, ...]:
             f"weight must be [{I}, J, D, {E}] or [1, J, D, {E}] beside x {list(x.shape)},"
             f" got {list(weight.shape)}"
         )
+    check_alike(x, weight)
+    return B, I, weight.shape[1], weight.shape[2]
+
+
+def check_alike(x: Tensor, weight: Tensor) -> None:
     if weight.device != x.device:
         raise ValueError(f"weight is on {weight.device}, but x is on {x.device}")
     if product_dtype(weight) != product_dtype(x):
         raise TypeError(f"weight must have the dtype of x, {x.dtype}, got {weight.dtype}")
-    return B, I, weight.shape[1], weight.shape[2]
 
 
 def product_dtype(x: Tensor) -> torch.dtype:

@@ -21,7 +21,7 @@ COUNT = Limit(int, "a whole number of at least 1", lambda x: 1 <= x < 2**63)
 _WHOLE = Limit(int, "a whole number from 0 to 2^63 - 1", lambda x: 0 <= x < 2**63)
 LIMITS = {
     "data": Limit(str, "a name or a path", bool),
-    "model": Limit(str, " or ".join(MODELS), MODELS.__contains__),
+    "model": Limit(str, f"one of {', '.join(MODELS)}", MODELS.__contains__),
     "epochs": COUNT,
     "batch_size": COUNT,
     "lr": Limit(float, "a positive number", lambda x: 0 < x < math.inf),

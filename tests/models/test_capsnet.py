@@ -5,7 +5,7 @@ import torch
 from harness import operators_run
 
 from capsroute import CapsNet, MarginLoss
-from capsroute.models.capsnet import CapsNetOutput
+from capsroute.models.capsule_classifier import CapsNetOutput
 
 pytestmark = pytest.mark.usefixtures("seeded")
 

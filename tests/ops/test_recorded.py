@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from harness import ROOT
 
-from capsroute import capsule_linear, dynamic_routing, squash
+from capsroute import capsule_conv, capsule_linear, dynamic_routing, spatial_routing, squash
 
 FILES = sorted((ROOT / "tests/recorded").glob("*.npz"))
 INPUTS = ("u_hat", "bias", "logits", "mask", "grad_v")
@@ -36,6 +36,7 @@ RULE_FILES = {
     "Ugenteraan": "deepcaps-classes",
     "apple": "apple-step",
     "VinAIResearch": "ucaps-2d",
+    "coder3000": "srcaps-conv",
 }
 
 
@@ -106,9 +107,8 @@ def test_documented_swap(author, tensors, swap):
 
 
 def evaluate(swap, kernel, names):
-    calls = {
-        f.__name__: partial(f, backend=kernel.backend) for f in (dynamic_routing, capsule_linear)
-    }
+    routers = dynamic_routing, capsule_linear, spatial_routing, capsule_conv
+    calls = {f.__name__: partial(f, backend=kernel.backend) for f in routers}
     return eval(swap, {"F": F, "squash": squash, **calls, **names})
 
 
@@ -122,6 +122,8 @@ def test_documented_swap_of_another_rule(kernel, author, tensors, swap, dtype):
     for name, axes in re.findall(r"`(\w+) \[(.*?)\]`", tensors):
         inputs[name] = arrays[name].to(kernel.device, dtype).requires_grad_()
         sizes.update(zip(axes.split(", "), arrays[name].shape, strict=True))
+    if author == "coder3000":  # Its arrays hold these only as products.
+        sizes |= dict(T=3, J=4, D=8)
 
     v = evaluate(swap, kernel, sizes | inputs)
 
@@ -150,17 +152,28 @@ def easyrec_loop(u, b0, mask):
     return (b.softmax(2) * mask[..., None]).mT @ u
 
 
+def segcaps_loop(u, biases):
+    b = torch.zeros_like(u[:, :, :, :1])
+    for _ in range(3):
+        s = (b.softmax(2) * u).sum(1) + biases[..., None, None]
+        length = s.norm(dim=2, keepdim=True)
+        v = s / length * length**2 / (1 + length**2)
+        b = b + (u * v[:, None]).sum(3, keepdim=True)
+    return v
+
+
 TRANSCRIPTIONS = {
     "andyweizhao": keras_loop,
     "Keras": partial(keras_loop, replaces=True),
     "bojone": partial(keras_loop, replaces=True, normalises=True),
+    "SegCaps": segcaps_loop,
     "EasyRec": easyrec_loop,
 }
 
 
 @each_of(TRANSCRIBED_SWAPS)
 def test_documented_swap_equals_its_transcription(kernel, seeded, author, tensors, swap):
-    sizes, inputs = dict(B=2, I=15, J=3, D=6), {}
+    sizes, inputs = dict(B=2, I=15, J=3, D=6, H=2, W=3), {}
     for name, axes in re.findall(r"`(\w+) \[(.*?)\]`", tensors):
         x = torch.randn([sizes[axis] for axis in axes.split(", ")], dtype=torch.float64)
         inputs[name] = (x > -1 if name == "mask" else x).to(kernel.device)

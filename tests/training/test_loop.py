@@ -41,7 +41,7 @@ def test_held_out_images_are_not_trained_on():
     assert all(torch.equal(part.images.flatten(), part.labels) for part in (kept, held))
 
 
-@pytest.mark.parametrize("model", ["capsnet", "cnn"])
+@pytest.mark.parametrize("model", ["capsnet", "convcaps", "cnn"])
 def test_run_holds_metrics_and_the_last_weights(model, capsys):
     options = f"--model {model} --epochs 2 --lr 0.001 --routing-iterations 2 --validation 3"
     printed = output(capsys, f"train {' '.join(QUICK)} {options} --out run")

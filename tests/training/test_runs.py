@@ -221,7 +221,7 @@ def test_cut_metrics_stop_nothing(capsys):
         ('"epochs": 2', '"epochs": 9', "has been edited: its epochs is not that of"),
         ('"batch_size": 8', '"batch_size": 0', "batch_size must be a whole number"),
         ('"lr": 0.003', '"lr": "fast"', "lr must be a positive number"),
-        ('"model": "cnn"', '"model": "vit"', "model must be capsnet or cnn"),
+        ('"model": "cnn"', '"model": "vit"', "model must be one of capsnet, convcaps, cnn"),
         ('"classes": 10', '"classes": 11', "does not match its classes"),
         ('"config": {', '"config": {"depth": 3,', "has been edited: its config"),
         ('"recipe"', '"recipes"', "is damaged"),
