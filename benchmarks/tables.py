@@ -155,9 +155,11 @@ def section(name: str, content: dict[str, Any]) -> list[str]:
     return [
         f"## {content['hardware']}",
         f"Every contender's figures are in [{name}](../benchmarks/results/{name}).",
-        *workloads("Routing", [*SUITES["shapes"], *SUITES["odd"]]),
-        *workloads("The layer", list(SUITES["layers"])),
+        *workloads("Routing", [*SUITES["shapes"], *SUITES["odd"], *SUITES["small"]]),
+        *workloads("The layer", [*SUITES["layers"], *SUITES["more-layers"]]),
         *_large_layer(figures),
+        *workloads("Maps", list(SUITES["maps"])),
+        *workloads("Squash", list(SUITES["squash"])),
         *part("The model", model_rows(figures), models),
         *part("Each method alone", in_both_precisions(figures, "methods", "Method"), ["methods"]),
         *part(

@@ -1,4 +1,4 @@
-"""The published workloads: routing under each option, dtype and layout, and the layer."""
+"""The published workloads: routing under each option, dtype and layout, the layer, and squash."""
 
 import functools
 from dataclasses import dataclass
@@ -7,17 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capsroute import capsule_linear, dynamic_routing
+from capsroute import capsule_linear, dynamic_routing, squash
 from capsroute.bench import baselines
 from capsroute.bench.workloads import SHAPES, Router, Shape, Workload
 from capsroute.check import LAYOUTS, OPTIONS, Case, Tensors
 from capsroute.ops.options import real_dtype
 from capsroute.ops.votes import form
 
+from . import maps
+
 # Far above rounding in bfloat16, and far below what a wrong formula gives.
 LARGEST_DIFFERENCE = 0.02
 # Their D is not a multiple of the widest vector, or they have at most a sample for each thread.
 ODD_SHAPES: list[Shape] = [(64, 1000, 7, 10), (2, 1152, 13, 12), (32, 600, 11, 24), (1, 900, 9, 48)]
+# Many samples, each of a few hundred numbers.
+SMALL_SHAPES: list[Shape] = [(32768, 4, 2, 16), (8192, 8, 8, 8)]
 # Outputs that share their votes differ only through their initial logits.
 _OPTIONS: dict[str, dict[str, Any]] = {
     **{option: {"options": (option,)} for option in OPTIONS},
@@ -115,6 +119,38 @@ class Layer(Workload):
         return routers | ({"without-votes": without_votes} if self.shared else {})
 
 
+def _squash_by_norm(s: Tensor, dim: int) -> Tensor:
+    length = torch.linalg.vector_norm(s, dim=dim, keepdim=True)
+    return s * (length / (1 + length * length))
+
+
+def _squash_by_squares(s: Tensor, dim: int) -> Tensor:
+    squares = (s * s).sum(dim, keepdim=True)
+    return s * (squares.sqrt() / (1 + squares))
+
+
+@dataclass(frozen=True)
+class Squash(Workload):
+    dim: int
+
+    def tensors(self, device: torch.device) -> Tensors:
+        generator = torch.Generator(device).manual_seed(0)
+        s, grad_v = torch.randn(2, *self.shape, generator=generator, device=device)
+        return {"s": s, "grad_v": grad_v}
+
+    def ours(self) -> Router:
+        return functools.partial(squash, dim=self.dim)
+
+    def baselines(self) -> dict[str, Router]:
+        forms = {"tutorial": _squash_by_squares, "squares": _squash_by_squares}
+        forms["norm"] = _squash_by_norm
+        return {name: functools.partial(f, dim=self.dim) for name, f in forms.items()}
+
+
+def _by_sizes(shapes: list[Shape]) -> dict[str, Workload]:
+    return {"x".join(map(str, shape)) + ":plain": Workload(shape) for shape in shapes}
+
+
 def _on_two_shapes(variants: dict[str, Any]) -> dict[str, Workload]:
     shapes = ("mnist", "recommender")
     return {f"{name}:{each}": Variant(SHAPES[name], each) for name in shapes for each in variants}
@@ -122,7 +158,8 @@ def _on_two_shapes(variants: dict[str, Any]) -> dict[str, Workload]:
 
 SUITES: dict[str, dict[str, Workload]] = {
     "shapes": {f"{name}:plain": Workload(shape) for name, shape in SHAPES.items()},
-    "odd": {"x".join(map(str, shape)) + ":plain": Workload(shape) for shape in ODD_SHAPES},
+    "odd": _by_sizes(ODD_SHAPES),
+    "small": _by_sizes(SMALL_SHAPES),
     "options": _on_two_shapes(_OPTIONS),
     "layouts": _on_two_shapes(_LAYOUTS),
     "layers": {
@@ -131,6 +168,17 @@ SUITES: dict[str, dict[str, Workload]] = {
         "recommender:shared-layer": Layer(SHAPES["recommender"], E=64, shared=True),
         "text:shared-layer": Layer((128, 200, 10, 16), E=256, shared=True),
         "transformer:shared-layer": Layer((32, 128, 10, 16), E=768, shared=True),
+    },
+    "more-layers": {
+        "mnist-shared:shared-layer": Layer(SHAPES["mnist"], E=8, shared=True),
+        "wide-inputs:layer": Layer(SHAPES["recommender"], E=64),
+        "windows:layer": Layer((576, 144, 16, 16), E=16),
+        "point-clouds:layer": Layer(SHAPES["point-clouds"], E=16),
+    },
+    "maps": {name: maps.OnMap.of(case) for name, case in maps.CASES.items()},
+    "squash": {
+        "primary:squash": Squash((128, 1152, 8), dim=2),
+        "maps:squash": Squash((32, 32, 4, 14, 14), dim=2),
     },
 }
 WORKLOADS = {name: workload for suite in SUITES.values() for name, workload in suite.items()}

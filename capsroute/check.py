@@ -50,6 +50,7 @@ LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
     "BJID": _stored_as(0, 2, 1, 3),
     "JBID": _stored_as(2, 0, 1, 3),
     "BIDJ": _stored_as(0, 1, 3, 2),
+    "IJDB": _stored_as(1, 2, 3, 0),
     "sliced": _sliced,
     "offset": _offset,
     "shared": lambda u: u[:, :, :1].contiguous().expand(u.shape),
@@ -307,6 +308,8 @@ _VARIANTS: tuple[dict[str, Any], ...] = (
 )
 CASES = (
     *(Case(shape, **variant) for shape in _SHAPES for variant in _VARIANTS),
+    Case((150, 5, 3, 8), options=_ALL_BUT_INPUTS),
+    Case((37, 9, 4, 6), options=OPTIONS, layout="IJDB", dtype=torch.bfloat16),
     Case((37, 150, 10, 16), E=8),
     Case((19, 67, 5, 7), E=11, options=_ALL_BUT_INPUTS),
     Case((5, 37, 4, 32), E=20, options=BASE_OPTIONS, layout="shared", dtype=torch.float64),

@@ -18,7 +18,7 @@ def test_every_path_passes(device):
     assert [outcome for outcome in outcomes if not outcome.passed] == []
     assert {outcome.case for outcome in outcomes} == {*check.CASES, *check.SQUASH_CASES}
     if device == "cpu":
-        assert {outcome.path for outcome in outcomes} == {*CPU.module.instruction_sets(), "squash"}
+        assert {outcome.path for outcome in outcomes} == {*CPU.paths(), "squash"}
 
 
 def test_the_cuda_paths_pass_when_emulated(monkeypatch):

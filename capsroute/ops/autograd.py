@@ -6,7 +6,7 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor
 
-from .backend import BACKENDS, COMPOSITES, LIBRARY, define
+from .backend import BACKENDS, COMPOSITES, LIBRARY, define, kind_of
 from .tracing import needs_plain_torch
 
 Tensors = Sequence[Tensor]
@@ -119,7 +119,7 @@ class Operation:
 
 def _run(name: str, arguments: Sequence[Any], *more: Any) -> Any:
     """Call an operator of the backend that the last operand is on."""
-    found = BACKENDS[arguments[-1].device.type].operators[name](*arguments, *more)
+    found = BACKENDS[kind_of(arguments[-1])].operators[name](*arguments, *more)
     return (found,) if isinstance(found, Tensor) else found
 
 
@@ -129,30 +129,37 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, name: str, *arguments: Any) -> tuple[Tensor, ...]:
         operation, found = _OPERATIONS[name], _run(name, arguments, True)
-        count = operation.scalar_count
-        ctx.operation, ctx.scalars = name, arguments[:count]
-        ctx.save_for_backward(*arguments[count:], *found[operation.result_count :])
+        count, results = operation.scalar_count, operation.result_count
+        ctx.call = name, arguments[:count]
+        ctx.save_for_backward(*arguments[count:], *found[results:])
         ctx.set_materialize_grads(False)
-        return tuple(found[: operation.result_count])
+        return found[:results]
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> Any:
-        operation = _OPERATIONS[ctx.operation]
-        saved = [*ctx.scalars, *ctx.saved_tensors]
-        count = len(saved) - operation.kept_count
-        arguments, kept = saved[:count], saved[count:]
-        # torch.compile gives a gradient even to a result that came back empty.
-        upstream = [g if g is not None and g.numel() else None for g in given]
-        grads: list[Tensor | None] = [None] * len(arguments)
-        if all(g is None for g in upstream):
-            return None, *grads
-        needed = ctx.needs_input_grad[1:]
-        wanted = [needed[place] for place in operation.places]
+        name, scalars = ctx.call
+        operation, needed = _OPERATIONS[name], ctx.needs_input_grad
+        saved, count = scalars + tuple(ctx.saved_tensors), len(needed) - 1
+        arguments = saved[:count]
+        grads: list[Tensor | None] = [None] * len(needed)
+        upstream: list[Tensor | None] = []
+        used = False
+        for g in given:
+            # torch.compile gives a gradient even to a result that came back empty.
+            if g is None or not g.numel():
+                upstream.append(None)
+            else:
+                upstream.append(g)
+                used = True
+        if not used:
+            return tuple(grads)
+        wanted = [needed[place + 1] for place in operation.places]
         if torch.is_grad_enabled() or needs_plain_torch():
             found: Any = operation.plain_gradients(arguments, upstream, wanted)
         else:
-            found = _run(operation.backward_name, arguments, *kept, *upstream, *wanted)
-        for place, grad in zip(operation.places, found, strict=True):
-            if needed[place]:
-                grads[place] = grad.sum(0) if grad.dim() > arguments[place].dim() else grad
-        return None, *grads
+            found = _run(operation.backward_name, arguments, *saved[count:], *upstream, *wanted)
+        for k, place in enumerate(operation.places):
+            if wanted[k]:
+                grad = found[k]
+                grads[place + 1] = grad.sum(0) if grad.ndim > arguments[place].ndim else grad
+        return tuple(grads)

@@ -41,10 +41,12 @@ def check_same_device(first: Tensor, *others: Tensor | None) -> None:
 class Backend:
     """A kind of device that has no kernels, such as "mps"."""
 
-    # Whether the layer always takes its own kernels, and not batched products that feed routing's.
+    # Whether the layer takes its own kernels without a race, for all but a few samples.
     fuses_layer = False
     # Whether it has the CUDA module's operators, some of which are methods that must win a race.
     is_gpu = False
+    # Whether routing also reads votes in place whose innermost axis is the batch, and not D.
+    reads_across_samples = False
 
     def __init__(self, kind: str) -> None:
         self.operators = OPERATORS
@@ -103,11 +105,20 @@ class CompiledBackend(Backend):
 
 
 class CpuBackend(CompiledBackend):
-    fuses_layer = True
+    fuses_layer = reads_across_samples = True
 
     def paths(self) -> dict[str, Switch]:
         names = self.module.instruction_sets()
-        return {name: functools.partial(self._instruction_set, name) for name in names}
+        sets = {name: functools.partial(self._instruction_set, name) for name in names}
+        return {**sets, "samples in lanes": self._samples_in_lanes}
+
+    @contextlib.contextmanager
+    def _samples_in_lanes(self) -> Iterator[None]:
+        self.module.force_samples_in_lanes(True)
+        try:
+            yield
+        finally:
+            self.module.force_samples_in_lanes(False)
 
     @contextlib.contextmanager
     def _instruction_set(self, name: str) -> Iterator[None]:
@@ -168,6 +179,11 @@ CPU, CUDA = CpuBackend("cpu"), CudaBackend("cuda")
 BACKENDS: dict[str, Backend] = {"cpu": CPU, "cuda": CUDA, "meta": MetaBackend("meta")}
 
 
+def kind_of(x: Tensor) -> str:
+    """`x.device.type`, which takes several times as long."""
+    return "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type
+
+
 def backend_of(device: torch.device) -> Backend:
     return BACKENDS.get(device.type) or Backend(device.type)
 
@@ -201,18 +217,18 @@ def suit_kernels(*tensors: Tensor | None) -> bool:
 
     For the calls that have a plain form which is not slow, and so fall back without a warning.
     """
-    given = [x for x in tensors if x is not None]
-    return (
-        all(
-            type(x) in (Tensor, nn.Parameter)
-            and x.layout == torch.strided
-            and not x.is_nested
-            and x.device == given[0].device
-            and x.numel() != 0
-            for x in given
-        )
-        and _widest_row(given[0].device) > 0
-    )
+    device = None
+    for x in tensors:
+        if x is None:
+            continue
+        ordinary = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
+        if not ordinary or x.is_nested or x.numel() == 0:
+            return False
+        if device is None:
+            device = x.device
+        elif x.device != device:
+            return False
+    return device is not None and _widest_row(device) > 0
 
 
 def is_fused(name: BackendName, device: torch.device, shape: Sequence[int]) -> bool:

@@ -84,11 +84,12 @@ def _parts(given: ConvOptions, x: Tensor, weight: Tensor) -> Iterator[tuple[maps
 
 def _forward(given: ConvOptions, x: Tensor, weight: Tensor, keep: bool) -> Tensors:
     v, sums = _new_results(given, x, weight, keep)
+    options, operators = Options(*given[3:]), backend_of(x.device).operators
     matrices = weight.flatten(0, -4).to(sums.dtype)
     for part, patch in _parts(given, x, weight):
         seen = patch.gather(x, sums)
-        layer = backend_of(x.device).operators[linear.operation_for(seen, matrices).name]
-        routed, _, kept = layer(*given[3:], seen, matrices, keep)
+        layer = operators[linear.operation_for(options, seen, matrices).name]
+        routed, _, kept = layer(*options, seen, matrices, keep)
         maps.rows(v, part).copy_(routed)
         if keep:
             maps.rows(sums, part).copy_(kept)
@@ -100,12 +101,13 @@ def _backward(
 ) -> Tensors:
     grad_x, grad_weight, grad_bias = _new_gradients(given, x, weight, sums, grad_v, *wanted)
     want_x, want_weight, want_bias = wanted
+    options, operators = Options(*given[3:]), backend_of(x.device).operators
     matrices = weight.flatten(0, -4).to(sums.dtype)
     for part, patch in _parts(given, x, weight):
         seen = patch.gather(x, sums)
-        layer = backend_of(x.device).operators[linear.operation_for(seen, matrices).backward_name]
+        layer = operators[linear.operation_for(options, seen, matrices).backward_name]
         kept, upstream = maps.rows(sums, part), maps.rows(grad_v, part).to(sums.dtype)
-        grads = layer(*given[3:], seen, matrices, kept, upstream, None, *wanted, False, False)
+        grads = layer(*options, seen, matrices, kept, upstream, None, *wanted, False, False)
         if want_x:
             patch.scatter(grads[0], grad_x)
         if want_weight:

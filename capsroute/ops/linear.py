@@ -1,5 +1,6 @@
 """The capsule layer: routing of votes that are formed a few samples at a time, and never kept."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 
 from . import methods, microbatches, reference, routing, votes, without_votes
 from .autograd import Operation, Tensors
-from .backend import BACKENDS, BackendName, allows_kernels, check_same_device, is_fused
+from .backend import BACKENDS, BackendName, allows_kernels, check_same_device, is_fused, kind_of
 from .options import (
+    COSINE,
     Agreement,
     Options,
     SoftmaxOver,
@@ -75,19 +77,26 @@ def _fake_backward(
 LINEAR.implement("fake", _fake_forward, _fake_backward)
 MICROBATCHES.implement("fake", _fake_forward, _fake_backward)
 MICROBATCHES.implement("CUDA", microbatches.forward, microbatches.backward)
+MICROBATCHES.implement("CPU", microbatches.forward, microbatches.backward)
 
 
-def operation_for(x: Tensor, weight: Tensor) -> Operation:
-    """The one of those that another operator should call, since it cannot hold a race."""
-    return LINEAR if BACKENDS[x.device.type].fuses_layer else MICROBATCHES
+def _unrounded(
+    method: Callable[..., Tensors], options: Options, x: Tensor, weight: Tensor
+) -> Tensors:
+    """The method in float32 or wider, whatever the factors' dtype."""
+    if x.dtype == (real := real_dtype(x.dtype)):
+        return method(options, x, weight)
+    with votes.without_autocast(x):
+        found = method(options, x.to(real), weight.to(real))
+    return [y.to(x.dtype) if y.numel() else y for y in found]
+
+
+def _in_the_kernel(options: Options, x: Tensor, weight: Tensor) -> Tensors:
+    return LINEAR.fused(options, x.contiguous(), weight.contiguous())
 
 
 def _by_kernel(options: Options, x: Tensor, weight: Tensor) -> Tensors:
-    if x.dtype != (real := real_dtype(x.dtype)):
-        # The layer's kernels take no half types.
-        found = _by_kernel(options, x.to(real), weight.to(real))
-        return [y.to(x.dtype) if y.numel() else y for y in found]
-    return LINEAR.fused(options, x.contiguous(), weight.contiguous())
+    return _unrounded(_in_the_kernel, options, x, weight)
 
 
 def _by_products(options: Options, x: Tensor, weight: Tensor) -> Tensors:
@@ -112,12 +121,30 @@ _SHARED_ON_A_GPU = methods.Choice(
 )
 
 
+def _has_few_samples(options: Options, x: Tensor, weight: Tensor) -> bool:
+    """Whether torch's products beat the CPU's kernels. The limits were measured."""
+    (B, I, E), (matrices, J, D, _) = x.shape, weight.shape
+    if matrices == 1 and options.agreement != COSINE:
+        # The kernel that takes one sample at a time must copy rows that are not whole vectors.
+        return J * D * E > 50_000 and (128 if E % 16 and B <= 4 else 32) >= B * I
+    # A lane is a sample, so a few samples cost as much as a whole vector of them.
+    half_empty = J * D >= 4096 and B <= 24 and (B <= 8 or B > 16)
+    return I * J * D * E > 50_000 and (B <= 4 or half_empty)
+
+
+def operation_for(options: Options, x: Tensor, weight: Tensor) -> Operation:
+    """The one that another operator should call, since it cannot hold a race."""
+    in_kernel = BACKENDS[kind_of(x)].fuses_layer and not _has_few_samples(options, x, weight)
+    return LINEAR if in_kernel else MICROBATCHES
+
+
 def _fused(options: Options, x: Tensor, weight: Tensor) -> Tensors:
     if options.outputs is not None:
         # These votes are only one row for each input.
         return routing.route_fused(options, _all_votes(options, x, weight))
-    if BACKENDS[x.device.type].fuses_layer:
-        return _by_kernel(options, x, weight)
+    if BACKENDS[kind_of(x)].fuses_layer:
+        few = _has_few_samples(options, x, weight)
+        return _unrounded(_by_products if few else _in_the_kernel, options, x, weight)
     by_steps = without_votes.is_less_work(options, x, weight)
     choice = _SHARED_ON_A_GPU if by_steps else _ON_A_GPU
     method = choice.established

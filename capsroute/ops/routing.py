@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import reference
 from .autograd import Operation, Tensors
-from .backend import BackendName, check_same_device, is_fused
+from .backend import BACKENDS, BackendName, check_same_device, is_fused, kind_of
 from .options import (
     Agreement,
     Options,
@@ -19,6 +19,9 @@ from .options import (
     real_dtype,
 )
 from .tracing import fx_leaf
+
+# With fewer samples, most lanes of a vector that runs across them would be empty.
+_FEWEST_ACROSS = 4
 
 # Forward keeps each iteration's sums, [B, r, J, D] in the votes' `real_dtype`.
 ROUTE = Operation(
@@ -61,7 +64,8 @@ def fake_backward(
     check_same_device(u_hat, sums, grad_v, grad_c)
     B, I, J, D = _sizes(options, u_hat)
     grad_u = torch.empty_like(u_hat)
-    if options.outputs is not None or (D != 1 and grad_u.stride(3) != 1):
+    loses_rows = D != 1 and u_hat.stride(3) == 1 and grad_u.stride(3) != 1
+    if options.outputs is not None or loses_rows:
         grad_u = u_hat.new_empty(u_hat.shape)
     return (
         grad_u,
@@ -76,7 +80,11 @@ ROUTE.implement("fake", fake_forward, fake_backward)
 
 def readable(u_hat: Tensor) -> Tensor:
     """The votes, copied if a kernel cannot read them as they lie."""
-    return u_hat.contiguous() if u_hat.stride()[3] != 1 and u_hat.shape[3] > 1 else u_hat
+    strides = u_hat.stride()
+    if strides[3] == 1 or u_hat.shape[3] == 1:
+        return u_hat
+    across = strides[0] == 1 and u_hat.shape[0] >= _FEWEST_ACROSS
+    return u_hat if across and BACKENDS[kind_of(u_hat)].reads_across_samples else u_hat.contiguous()
 
 
 def route_fused(options: Options, u_hat: Tensor) -> Tensors:

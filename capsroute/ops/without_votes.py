@@ -34,11 +34,8 @@ def route(step: Step, options: Options, x: Tensor, weight: Tensor) -> Tensors:
     # No half types, whether given or from autocast: each step would round its sums.
     dtype, real = x.dtype, real_dtype(x.dtype)
     x, matrices = x.to(real), weight[0].to(real)
-    if votes.product_dtype(x) == real:
+    with votes.without_autocast(x):
         v, c = _iterate(step, options, x, matrices)
-    else:
-        with torch.autocast(x.device.type, enabled=False):
-            v, c = _iterate(step, options, x, matrices)
     c = reference.joined(c, v) if options.couplings else c
     return v.to(dtype).contiguous(), c.to(dtype)
 

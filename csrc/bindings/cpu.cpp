@@ -39,4 +39,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("instruction_sets", names, "Those that this processor can run, the best last.");
   module.def("instruction_set", [] { return chosen_set.load()->name; }, "The one in use.");
   module.def("set_instruction_set", choose, "Use another, in the whole process.");
+  module.def(
+      "force_samples_in_lanes", [](bool forced) { forces_samples_in_lanes = forced; },
+      "Route every call with a lane for each sample, in the whole process.");
 }

@@ -5,11 +5,7 @@
 
 namespace capsroute {
 
-inline Strided<3> rows_of(const Tensor& votes) {
-  STD_TORCH_CHECK(votes.size(3) == 1 || votes.stride(3) == 1,
-                  "the last axis of u_hat must have stride 1");
-  return Call::strided<3>(votes);
-}
+inline int64_t step_of(const Tensor& votes) { return votes.size(3) == 1 ? 1 : votes.stride(3); }
 
 inline Call routing_call(const Device& device, Pass pass, const Options& options,
                          const Tensor& votes) {
@@ -17,9 +13,11 @@ inline Call routing_call(const Device& device, Pass pass, const Options& options
   STD_TORCH_CHECK(votes.numel() > 0, "u_hat must not be empty");
   STD_TORCH_CHECK(!options.outputs || (votes.size(2) == 1 && *options.outputs >= 1),
                   "outputs is for votes [B, I, 1, D]");
+  STD_TORCH_CHECK(step_of(votes) == 1 || (device.takes_any_step && votes.stride(0) == 1),
+                  "the last axis of u_hat must have stride 1");
   const int64_t J = options.outputs.value_or(votes.size(2));
   Call call(device, pass, options, votes, {votes.size(0), votes.size(1), J, votes.size(3)});
-  call.problem.votes = rows_of(votes);
+  call.problem.votes = Call::strided<3>(votes), call.problem.vote_step = step_of(votes);
   if (options.outputs) call.problem.votes.stride[2] = 0;
   return call;
 }
@@ -35,9 +33,9 @@ Results route(const Options& options, Tensor votes, bool keep) {
 inline Tensor new_gradient(const Device& device, const Options& options, const Tensor& votes) {
   if (!options.outputs) {
     // In the votes' own order of axes, so that undoing a permute upstream needs no copy.
-    const Tensor like = device.allocate([&] { return torch::stable::empty_like(votes); });
+    const Tensor like = device.empty_like(votes);
     // Where another axis of the votes has stride 1 too, that order may not end with D.
-    if (votes.size(3) == 1 || like.stride(3) == 1) return like;
+    if (step_of(like) == 1 || step_of(votes) != 1) return like;
   }
   return device.empty(votes, votes.sizes(), votes.scalar_type());
 }
@@ -54,7 +52,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> route_backward(const Options& options
       call.backward(sums, grad_outputs, grad_couplings, want_bias, want_logits, want_query);
   Problem& p = call.problem;
   const Tensor grad_votes = new_gradient(kDevice, options, votes);
-  p.grad_votes = rows_of(grad_votes);
+  p.grad_votes = Call::strided<3>(grad_votes), p.grad_vote_step = step_of(grad_votes);
   if (options.outputs) p.grad_votes.stride[2] = 0;
   kDevice.route(p, votes);
   return {grad_votes, grad_bias, grad_logits, grad_query};

@@ -51,8 +51,8 @@ inline Squashing squashing(int64_t dim, const Tensor& s, const OptionalTensor& g
 
 template <const Device& kDevice>
 Tensor squash_forward(int64_t dim, bool contiguous, Tensor s, bool /* keep */) {
-  const Tensor v = contiguous ? kDevice.empty(s, s.sizes(), s.scalar_type())
-                              : kDevice.allocate([&] { return torch::stable::empty_like(s); });
+  const Tensor v =
+      contiguous ? kDevice.empty(s, s.sizes(), s.scalar_type()) : kDevice.empty_like(s);
   kDevice.squash(squashing(dim, s, std::nullopt, v), s);
   return v;
 }
@@ -62,7 +62,7 @@ Tensor squash_backward(int64_t dim, bool /* contiguous */, Tensor s, OptionalTen
                        bool /* want_s */) {
   STD_TORCH_CHECK(grad_v.has_value(), "grad_v must be given");
   check_tensor("grad_v", *grad_v, s, s.sizes(), s.scalar_type());
-  const Tensor grad_s = kDevice.allocate([&] { return torch::stable::empty_like(s); });
+  const Tensor grad_s = kDevice.empty_like(s);
   kDevice.squash(squashing(dim, s, grad_v, grad_s), s);
   return grad_s;
 }

@@ -11,9 +11,11 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "common/squashing.h"
 #include "pybind.h"
@@ -39,12 +41,26 @@ struct CudaOutOfMemory : pybind11::builtin_exception {
   throw CudaOutOfMemory("CUDA out of memory. capsroute could not allocate " + wanted);
 }
 
+// Through torch's C interface, since `stable::empty` looks its operator up by name on each call.
+inline Tensor empty_strided(const Tensor& like, Sizes sizes, Sizes strides, ScalarType type) {
+  namespace abi = torch::stable::detail;
+  int32_t device_type, device_index;
+  AtenTensorHandle made;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device_type));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(like.get(), &device_index));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(),
+                                                  abi::to<int32_t>(abi::from(type)), device_type,
+                                                  device_index, &made));
+  return Tensor(made);
+}
+
 // What the operators need of a device.
 struct Device {
   void (*route)(const Problem& problem, const Tensor& votes);
   void (*squash)(const Squashing& call, const Tensor& s);
   void (*throw_out_of_memory)(const std::string& wanted);
   Tensor (*prepare)(Tensor fresh);  // optional: readies a new, dense tensor for its first writes
+  bool takes_any_step = false;      // whether D may have another stride than 1 in the votes
 
   // The new, dense tensor that make() gives. The stable ABI loses the type and the text of the
   // allocator's error, so they are restored here.
@@ -61,7 +77,20 @@ struct Device {
 
   // A contiguous tensor on the device of `like`.
   Tensor empty(const Tensor& like, Sizes sizes, ScalarType type) const {
-    return allocate([&] { return torch::stable::empty(sizes, type, std::nullopt, like.device()); });
+    std::vector<int64_t> strides(sizes.size());
+    uint64_t stride = 1;  // it may wrap around, but then torch refuses the sizes
+    for (size_t axis = sizes.size(); axis-- > 0; stride *= std::max<int64_t>(sizes[axis], 1)) {
+      strides[axis] = stride;
+    }
+    return allocate([&] { return empty_strided(like, sizes, strides, type); });
+  }
+
+  // As torch.empty_like, which keeps the strides of a dense tensor.
+  Tensor empty_like(const Tensor& like) const {
+    return allocate([&] {
+      if (!like.is_contiguous()) return torch::stable::empty_like(like);
+      return empty_strided(like, like.sizes(), like.strides(), like.scalar_type());
+    });
   }
 };
 

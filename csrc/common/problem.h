@@ -45,7 +45,7 @@ struct Problem {
   bool accumulate = true;
   bool squash = true;
 
-  Strided<3> votes;   // T [B, I, J, D]; the stride of D is 1
+  Strided<3> votes;   // T [B, I, J, D]; the stride of D is vote_step
   Strided<3> logits;  // Real [B, I, J], optional
   Strided<2> mask;    // bool [B, I], optional
   Strided<3> query;   // Real [B, J, D], optional, both passes
@@ -61,11 +61,14 @@ struct Problem {
   // Backward only.
   Strided<3> grad_outputs;    // T [B, J, D]; absent means zero
   Strided<3> grad_couplings;  // T [B, I, J]; absent means zero
-  // T [B, I, J, D]; the stride of D is 1. That of J may be 0, which sums over J.
+  // T [B, I, J, D]; the stride of D is grad_vote_step. That of J may be 0, which sums over J.
   Strided<3> grad_votes;
   void* grad_bias;    // Real [B, J, D], optional
   void* grad_logits;  // Real [B, I, J], optional
   void* grad_query;   // Real [B, J, D], optional, and only beside a query
+
+  // Only the CPU takes other steps than 1.
+  int64_t vote_step = 1, grad_vote_step = 1;
 };
 
 }  // namespace capsroute

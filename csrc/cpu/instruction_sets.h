@@ -2,16 +2,27 @@
 #pragma once
 
 #include "convolution/steps.h"
-#include "layer/layer.h"
+#include "layer/choice.h"
+#include "routing/choice.h"
 
 namespace capsroute {
 
 struct Kernels {
-  Solve* solve;
-  SolveLayer* solve_layer;
+  int vector_bytes;
+  void (*route_inputs_in_lanes)(const Problem& p, const Threads& threads);
+  void (*route_samples_in_lanes)(const Problem& p, const Threads& threads);
+  void (*solve_layer)(const Factors& call, const Threads& threads);
   void (*squash)(const Squashing& call, const Threads& threads);
   void (*multiply_batch)(const Product& product, const Threads& threads);
   void (*transform)(const Transform& transform, const Threads& threads);
+
+  // Only the second form takes votes whose D is not innermost.
+  void route(const Problem& p, const Threads& threads) const {
+    const int lanes = vector_bytes / (p.dtype == Dtype::kFloat64 ? 8 : 4);
+    const bool in_rows = p.vote_step == 1 && p.grad_vote_step == 1;
+    if (in_rows && !prefers_samples_in_lanes(p, lanes)) return route_inputs_in_lanes(p, threads);
+    route_samples_in_lanes(p, threads);
+  }
 };
 
 namespace baseline {
@@ -31,10 +42,10 @@ struct InstructionSet {
 
 #ifdef __x86_64__
 // Rows that are whole vectors only at half the width are faster there, since they need no padding.
-inline void solve_up_to_avx512(const Problem& p, const Threads& threads) {
+inline void route_up_to_avx512(const Problem& p, const Threads& threads) {
   const int lanes = p.dtype == Dtype::kFloat64 ? 8 : 16;
   const bool narrower = p.D % lanes == lanes / 2 && size_of(p.dtype) > 2;
-  (narrower ? avx2::kKernels : avx512::kKernels).solve(p, threads);
+  (narrower ? avx2::kKernels : avx512::kKernels).route_inputs_in_lanes(p, threads);
 }
 #endif
 
@@ -49,7 +60,7 @@ inline std::vector<InstructionSet> instruction_sets() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
     sets.push_back({"avx512", avx512::kKernels});
-    sets.back().kernels.solve = solve_up_to_avx512;
+    sets.back().kernels.route_inputs_in_lanes = route_up_to_avx512;
   }
 #endif
   return sets;

@@ -3,13 +3,14 @@
 #pragma once
 
 #include "convolution/kernels.h"
-#include "layer/microbatches.h"
-#include "routing/batch.h"
+#include "layer/solve.h"
+#include "routing/solve.h"
 #include "squash.h"
 
 namespace capsroute::CAPSROUTE_SET {
 
-const Kernels kKernels{solve, solve_layer, squash, convolution::multiply_batch,
-                       convolution::transform};
+const Kernels kKernels{
+    CAPSROUTE_VECTOR_BYTES,      route_inputs_in_lanes, route_samples_in_lanes, solve_layer, squash,
+    convolution::multiply_batch, convolution::transform};
 
 }  // namespace capsroute::CAPSROUTE_SET

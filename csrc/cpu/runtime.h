@@ -22,6 +22,7 @@
 #include "common/rule.h"
 #include "common/squash.h"
 #include "common/squashing.h"
+#include "pages.h"
 
 #define CAPSROUTE_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
@@ -69,26 +70,36 @@ struct Threads {
       "DefaultCPUAllocator: can't allocate memory: capsroute ran out of memory for " + wanted);
 }
 
-// An uninitialised array on cache lines of its own, as long as the product of `extents`.
-template <typename T>
-class Buffer {
+// Uninitialised memory on cache lines of its own. Its code is out of line, since a kernel has many.
+class Memory {
  public:
-  Buffer(std::initializer_list<int64_t> extents) {
-    double bytes = sizeof(T);  // a double cannot wrap around, and is exact for any real memory
+  __attribute__((noinline)) Memory(size_t item_bytes, std::initializer_list<int64_t> extents) {
+    double bytes = item_bytes;  // a double cannot wrap around, and is exact for any real memory
     for (const int64_t extent : extents) bytes *= extent;
     if (bytes == 0) return;
     if (bytes < 0x1p53) memory_.reset(new (std::nothrow) char[size_t(bytes) + 2 * kCacheLine]);
     if (!memory_)
       throw_cpu_out_of_memory(std::to_string(bytes / 0x1p30) + " GiB of working memory");
-    char* start = memory_.get();
-    data_ = reinterpret_cast<T*>(start + -reinterpret_cast<uintptr_t>(start) % kCacheLine);
+    start_ = memory_.get() + -reinterpret_cast<uintptr_t>(memory_.get()) % kCacheLine;
+    ask_for_huge_pages(start_, bytes);
   }
 
-  T* data() const { return data_; }
+  __attribute__((noinline)) ~Memory() {}
+
+ protected:
+  void* start_ = nullptr;
 
  private:
   std::unique_ptr<char[]> memory_;
-  T* data_ = nullptr;
+};
+
+// An array as long as the product of `extents`. It is null if that is 0.
+template <typename T>
+class Buffer : Memory {
+ public:
+  Buffer(std::initializer_list<int64_t> extents) : Memory(sizeof(T), extents) {}
+
+  T* data() const { return static_cast<T*>(start_); }
 };
 
 }  // namespace capsroute

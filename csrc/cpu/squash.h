@@ -5,15 +5,6 @@
 
 namespace capsroute::CAPSROUTE_SET {
 
-// Calls visit(width, first) for packs that cover 0 ... count - 1, the widest first.
-template <int kWidth, typename Visit>
-CAPSROUTE_INLINE void for_packs(int64_t first, int64_t count, const Visit& visit) {
-  for (; first + kWidth <= count; first += kWidth) {
-    visit(std::integral_constant<int, kWidth>(), first);
-  }
-  if constexpr (kWidth > 1) for_packs<kWidth / 2>(first, count, visit);
-}
-
 template <typename Real, int kWidth>
 CAPSROUTE_INLINE Real total_of(Pack<Real, kWidth> x) {
   if constexpr (kWidth == 1) {
@@ -35,8 +26,8 @@ class SquashRun {
   using Real = RealOf<T>;
 
  public:
-  // Across vectors, a run must fill the widest pack.
-  static constexpr int kLongest = 256, kMultiple = kRows ? 1 : 16;
+  // Across vectors, a run is several cache lines of each element, so that memory is read in order.
+  static constexpr int kLongest = 256, kMultiple = kRows ? 1 : 128;
 
   SquashRun(const Squashing& call, const Squashing::Offsets& at, int count)
       : s_(call.s, at.s),
@@ -113,58 +104,76 @@ class SquashRun {
       }
     }
 
-    // These two take an array with a number for each vector.
+    // This takes an array with a number for each vector.
     CAPSROUTE_INLINE V of(const Real* numbers) const {
       return kRows ? numbers[k] - V{} : load<V>(numbers + k);
     }
-
-    CAPSROUTE_INLINE void add(Real* sums, V pack) const {
-      if constexpr (kRows) {
-        sums[k] += total_of<Real, kWidth>(pack);
-      } else {
-        store(sums + k, of(sums) + pack);
-      }
-    }
   };
 
-  // With kRows, the elements of each vector that fill the widest packs. They go vector by vector.
-  int64_t in_widest() const { return kRows ? D_ / kLanes<Real> * kLanes<Real> : 0; }
+  // Across vectors, the elements that go through one pack before the next pack is taken.
+  static constexpr int64_t kRunOfElements = 8;
 
-  // The other packs. The vectors are the inner loop, so it has no branch on the width.
+  // Calls use(width) with the widest pack that fits in a vector.
+  template <int kWidth = kLanes<Real>, typename Use>
+  CAPSROUTE_INLINE void with_widest(const Use& use) const {
+    if constexpr (kWidth > 2) {
+      if (D_ < kWidth) return with_widest<kWidth / 2>(use);
+    }
+    use(std::integral_constant<int, kWidth>());
+  }
+
+  // Calls visit(width, k, first, end) for packs across the vectors, and runs of their elements.
   template <typename Visit>
   CAPSROUTE_INLINE void each_across(const Visit visit) const {
     const int64_t count = count_, D = D_;
-    if constexpr (kRows) {
-      for_packs<kLanes<Real> / 2>(in_widest(), D, [=](auto width, int64_t d) {
-        for (int64_t k = 0; k < count; ++k) visit(Place<width()>{k, d});
-      });
-    } else {
-      for (int64_t d = 0; d < D; ++d) {
-        for_packs<kLanes<Real>>(0, count,
-                                [=](auto width, int64_t k) { visit(Place<width()>{k, d}); });
-      }
+    for (int64_t first = 0; first < D; first += kRunOfElements) {
+      const int64_t end = std::min(first + kRunOfElements, D);
+      for_packs<kLanes<Real>>(0, count,
+                              [=](auto width, int64_t k) { visit(width, k, first, end); });
     }
   }
 
+  // Along a vector, the last pack overlaps the one before.
   template <typename Visit>
   CAPSROUTE_INLINE void each(const Visit visit) const {
-    const int64_t count = count_, end = in_widest();
-    for (int64_t k = 0; end > 0 && k < count; ++k) {
-      for (int64_t d = 0; d < end; d += kLanes<Real>) visit(Place<kLanes<Real>>{k, d});
+    if constexpr (kRows) {
+      with_widest([=, count = count_, D = D_](auto width) {
+        for (int64_t k = 0; k < count; ++k) {
+          for (int64_t d = 0; d < D - width; d += width) visit(Place<width()>{k, d});
+          visit(Place<width()>{k, D - width});
+        }
+      });
+    } else {
+      each_across([=](auto width, int64_t k, int64_t first, int64_t end) {
+        CAPSROUTE_PRAGMA(GCC unroll 1)
+        for (int64_t d = first; d < end; ++d) visit(Place<width()>{k, d});
+      });
     }
-    each_across(visit);
   }
 
   template <typename Term>
   CAPSROUTE_INLINE void sum(Real* sums, const Term term) const {
-    const int64_t count = count_, end = in_widest();
-    std::fill_n(sums, count, Real(0));
-    for (int64_t k = 0; end > 0 && k < count; ++k) {
-      Vector<Real> total{};
-      for (int64_t d = 0; d < end; d += kLanes<Real>) total += term(Place<kLanes<Real>>{k, d});
-      sums[k] = across_lanes(total, Plus())[0];
+    if constexpr (kRows) {
+      with_widest([=, count = count_, D = D_](auto width) {
+        using V = Pack<Real, width()>;
+        V lane{};
+        for (int l = 0; l < width; ++l) lane[l] = l;
+        const auto is_new = lane >= Real(-D & (width - 1));
+        for (int64_t k = 0; k < count; ++k) {
+          V total = is_new ? term(Place<width()>{k, D - width}) : V{};
+          for (int64_t d = 0; d < D - width; d += width) total += term(Place<width()>{k, d});
+          sums[k] = total_of<Real, width()>(total);
+        }
+      });
+    } else {
+      std::fill_n(sums, count_, Real(0));
+      each_across([=](auto width, int64_t k, int64_t first, int64_t end) {
+        Pack<Real, width()> total{};
+        CAPSROUTE_PRAGMA(GCC unroll 1)
+        for (int64_t d = first; d < end; ++d) total += term(Place<width()>{k, d});
+        store(sums + k, total + Place<width()>{k, 0}.of(sums));
+      });
     }
-    each_across([=](auto at) { at.add(sums, term(at)); });
   }
 
   // One vector's elements, as common/squash.h takes them.

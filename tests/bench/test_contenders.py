@@ -4,8 +4,8 @@ import pytest
 import torch
 from harness import linux_only, run_script
 
-from benchmarks import capsnet
-from benchmarks.workloads import VARIANTS, Layer, Variant
+from benchmarks import capsnet, random_shapes
+from benchmarks.workloads import VARIANTS, Layer, Squash, Variant
 from capsroute import check
 from capsroute.bench import baselines, contenders, timing
 from capsroute.bench.contenders import PASSES, Contest
@@ -63,6 +63,31 @@ def test_baselines_combine_options(formulation, r, options):
         baselines.route(formulation, **inputs, **case.keywords()),
         check.dynamic_routing(**inputs, **case.keywords(), backend="reference"),
     )
+
+
+@pytest.mark.parametrize("which", PASSES)
+def test_the_baselines_of_squash_agree_with_it(which):
+    contest = Contest(Squash((3, 5, 4, 7), dim=2), CPU)
+    for name in ("tutorial", "eager/squares", "eager/norm"):
+        torch.testing.assert_close(contest.call(name, which)(), contest.call("ours", which)())
+
+
+@pytest.mark.parametrize("call", random_shapes.CALLS)
+def test_a_seed_names_a_draw_of_shapes(call):
+    drawn = random_shapes.workloads(call, seed=1, count=40)
+    assert drawn == random_shapes.workloads(call, seed=1, count=40)
+    assert len({*drawn, *random_shapes.workloads(call, seed=2, count=40)}) == 80
+
+
+def test_a_drawn_layer_is_judged_by_plain_pytorch_and_by_our_own_routing(monkeypatch):
+    seconds = {"ours": 2, random_shapes.UNFUSED: 3, "eager/dense": 8}
+    monkeypatch.setattr(
+        Contest, "call", lambda _, n, which: lambda: torch.tensor(seconds.get(n, 9.0))
+    )
+    monkeypatch.setattr(timing, "wall_seconds", lambda call, device: float(call()))
+    monkeypatch.setattr(random_shapes, "difference", lambda *_: 0)
+    result = random_shapes.measure(WORKLOADS["layer"], compiled=False)
+    assert (result.over_plain, result.over_unfused, result.worst()) == ([4, 4], [1.5, 1.5], 1.5)
 
 
 def test_compiled_baselines_outlast_the_recompile_limit(monkeypatch):

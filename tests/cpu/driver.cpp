@@ -1,5 +1,6 @@
 // Runs every build of the CPU kernels without torch. Each array is allocated
-// at its exact size, each result must agree with the baseline's, and threads must change no bit.
+// at its exact size, each result must agree with the baseline's, and threads must change no bit but
+// in the gradient of the layer's weight.
 #include <atomic>
 #include <cstdio>
 #include <random>
@@ -17,6 +18,8 @@ using namespace capsroute;
 namespace {
 
 using Results = std::vector<std::vector<double>>;
+
+constexpr size_t kGradWeight = 7;  // its place in the results of `route`
 
 std::atomic<int> launches = 0;
 
@@ -50,7 +53,7 @@ std::vector<double> widened(const std::vector<T>& array) {
 }
 
 // Forward and backward, on inputs, options and a layout that follow from the seed. With an
-// input size E they are the layer's, in microbatches of two samples.
+// input size E they are the layer's.
 template <typename T>
 Results route(Problem p, int64_t E, int seed, const Kernels& kernels, int threads) {
   using Real = wide::RealOf<T>;
@@ -66,6 +69,11 @@ Results route(Problem p, int64_t E, int seed, const Kernels& kernels, int thread
                         : Strided<3>{nullptr, {I * D, D, B * I * D}};
   const bool shared = random() % 4 == 0;
   p.votes = shared ? Strided<3>{nullptr, {I * D, D, 0}} : p.grad_votes;
+  const bool samples_in_lanes = coin();
+  if (samples_in_lanes && !shared && coin()) {
+    p.votes = p.grad_votes = {nullptr, {1, J * D * B, D * B}};
+    p.vote_step = p.grad_vote_step = B;
+  }
   auto votes = random_array<T>(1 + B * I * (shared ? 1 : J) * D, random);
   auto bias = random_array<Real>(J * D, random), logits = random_array<Real>(B * I * J, random);
   auto grad_v = random_array<T>(B * J * D, random), grad_c = random_array<T>(B * I * J, random);
@@ -87,21 +95,20 @@ Results route(Problem p, int64_t E, int seed, const Kernels& kernels, int thread
   p.couplings = maybe(c), p.grad_bias = maybe(grad_bias), p.grad_logits = maybe(grad_logits);
   p.grad_query = p.query.data ? maybe(grad_query) : nullptr;
 
-  // Shared matrices are left to one thread: their gradient's last bits depend on the threads.
   const int64_t matrices = shared ? 1 : I;
   auto x = random_array<T>(B * I * E, random),
        weight = random_array<T>(matrices * J * D * E, random);
   std::vector<T> grad_x(x.size()), grad_weight(weight.size());
-  const VotesBuffer buffer(B, I, J * D, sizeof(T), false, threads);
-  std::vector<T> formed(E ? 2 * buffer.sample_stride : 0);
-  Layer layer{{p, E, matrices == 1, x.data(), weight.data(), maybe(grad_x), maybe(grad_weight)}, 2};
-  layer.routing.votes = {formed.data(), {buffer.sample_stride, buffer.input_stride, D}};
+  Factors layer{p, E, matrices == 1, x.data(), weight.data()};
+  void *const to_x = maybe(grad_x), *const to_weight = maybe(grad_weight);
 
+  const auto solve =
+      samples_in_lanes ? kernels.route_samples_in_lanes : kernels.route_inputs_in_lanes;
   for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
     p.pass = layer.routing.pass = pass;
-    if (E == 0) kernels.solve(p, Threads{threads, launch});
-    if (E > 0)
-      kernels.solve_layer(layer, kernels.solve, Threads{layer.shared ? 1 : threads, launch});
+    if (pass == Pass::kBackward) layer.grad_x = to_x, layer.grad_weight = to_weight;
+    if (E == 0) solve(p, Threads{threads, launch});
+    if (E > 0) kernels.solve_layer(layer, Threads{threads, launch});
   }
   return {widened(v),           widened(c),          widened(grad_votes), widened(grad_bias),
           widened(grad_logits), widened(grad_query), widened(grad_x),     widened(grad_weight)};
@@ -174,7 +181,13 @@ int count_wrong_builds(int seed, double tolerance, Run run) {
   int faults = 0;
   for (const InstructionSet& set : sets) {
     const Results results = run(set.kernels, 1);
-    bool right = results == run(set.kernels, 3);
+    Results threaded = run(set.kernels, 3);
+    bool right = true;
+    if (threaded.size() > kGradWeight) {
+      right = agree(threaded[kGradWeight], results[kGradWeight], tolerance);
+      threaded[kGradWeight] = results[kGradWeight];
+    }
+    right &= threaded == results;
     for (size_t k = 0; k < results.size(); ++k) right &= agree(results[k], expected[k], tolerance);
     if (!right) std::printf("%s is wrong with seed %d\n", set.name, seed), ++faults;
   }
@@ -194,16 +207,18 @@ int count_convolution_faults() {
 
 template <typename T>
 int count_faults(Dtype dtype, double tolerance) {
-  // Ragged and whole tiles, blocks and vectors. Threads divide the last two by samples and inputs.
-  constexpr int64_t kShapes[][4] = {{1, 1, 1, 1},    {2, 3, 2, 3},   {3, 17, 3, 8},   {2, 40, 5, 5},
-                                    {2, 64, 2, 16},  {2, 71, 3, 2},  {1, 130, 4, 21}, {2, 9, 2, 67},
-                                    {7, 70, 10, 32}, {1, 700, 17, 9}};
+  // Ragged and whole tiles, blocks and vectors. Threads divide the last three, by samples, by
+  // inputs and by groups of samples.
+  constexpr int64_t kShapes[][4] = {{1, 1, 1, 1},    {2, 3, 2, 3},    {19, 5, 2, 4},
+                                    {3, 17, 3, 8},   {2, 40, 5, 5},   {2, 64, 2, 16},
+                                    {2, 71, 3, 2},   {1, 130, 4, 21}, {2, 9, 2, 67},
+                                    {7, 70, 10, 32}, {1, 700, 17, 9}, {70, 13, 5, 12}};
   constexpr int64_t kInputSizes[] = {8, 1, 4, 19, 7, 16, 2};
   int faults = 0, seed = 1000 * static_cast<int>(dtype);
   for (const auto& [B, I, J, D] : kShapes) {
     Problem p{};
     p.dtype = dtype, p.B = B, p.I = I, p.J = J, p.D = D;
-    for (int round = 0; round < (B * I * J * D < 20000 ? 12 : 2); ++round, ++seed) {
+    for (int round = 0; round < (B * I * J * D < 20000 ? 12 : 4); ++round, ++seed) {
       const int64_t E = sizeof(T) > 2 && round % 2 ? kInputSizes[seed / 2 % 7] : 0;
       faults += count_wrong_builds(seed, tolerance, [&](const Kernels& kernels, int threads) {
         return route<T>(p, E, seed, kernels, threads);

@@ -140,8 +140,8 @@ def test_half_types_whose_votes_round_lose_no_more_than_plain_pytorch(path, layo
         (40, 9, 2, 8, 4),
         (3, 5, 7, 5, 19),
         (35, 3, 1, 33, 16),
-        pytest.param((37, 300, 10, 16, 8), id="several microbatches"),
-        pytest.param((35, 200, 7, 10, 11), id="several ragged microbatches"),
+        pytest.param((37, 300, 10, 16, 8), id="threads share a group"),
+        pytest.param((35, 200, 7, 10, 11), id="ragged in every size"),
     ],
     ids=str,
 )

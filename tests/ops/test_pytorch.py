@@ -134,7 +134,7 @@ def test_compiled_inference_with_two_calls(device):
     assert_close(v, stacked(u, plain))
 
 
-@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout != "BIDJ"])
+@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout not in ("BIDJ", "IJDB")])
 def test_opcheck(device, layout):
     full = layout in ("BJID", "sliced", "shared")
     dtype = torch.bfloat16 if layout in ("JBID", "shared") else torch.float32

@@ -169,7 +169,7 @@ def test_inference_gives_the_same_contiguous_results(kernel, layout):
     assert torch.equal(c.cpu(), trained["c"])
 
 
-@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout != "BIDJ"])
+@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout not in ("BIDJ", "IJDB")])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_votes_are_not_copied(fused, layout, dtype):
     case = Case(SHAPE, dtype=dtype, layout=layout)

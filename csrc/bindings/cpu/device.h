@@ -12,6 +12,7 @@ namespace capsroute::cpu {
 
 inline const std::vector<InstructionSet> kSets = instruction_sets();
 inline std::atomic<const InstructionSet*> chosen_set{&kSets.back()};
+inline std::atomic<bool> forces_samples_in_lanes{false};
 
 inline const Kernels& kernels() { return chosen_set.load()->kernels; }
 
@@ -31,7 +32,10 @@ inline void launch(int tasks, Threads::Task task, const void* context) {
 
 inline Threads threads() { return {static_cast<int>(torch::stable::get_num_threads()), launch}; }
 
-inline void solve(const Problem& problem, const Tensor&) { kernels().solve(problem, threads()); }
+inline void solve(const Problem& problem, const Tensor&) {
+  if (forces_samples_in_lanes) return kernels().route_samples_in_lanes(problem, threads());
+  kernels().route(problem, threads());
+}
 
 inline void squash(const Squashing& call, const Tensor&) { kernels().squash(call, threads()); }
 
@@ -40,16 +44,10 @@ inline Tensor on_huge_pages(Tensor fresh) {
   return fresh;
 }
 
-inline constexpr Device kDevice{solve, squash, throw_cpu_out_of_memory, on_huge_pages};
+inline constexpr Device kDevice{solve, squash, throw_cpu_out_of_memory, on_huge_pages, true};
 
-inline void solve_layer(const Factors& factors, const Tensor& x, Tensor*) {
-  const Problem& p = factors.routing;
-  const VotesBuffer buffer(p.B, p.I, p.J * p.D, x.element_size(), factors.shared, threads().count);
-  // Torch's CPU allocator aligns to a cache line.
-  const Tensor votes = kDevice.empty(x, {buffer.microbatch, buffer.sample_stride}, x.scalar_type());
-  Layer layer{factors, buffer.microbatch};
-  layer.routing.votes = {votes.data_ptr(), {buffer.sample_stride, buffer.input_stride, p.D}};
-  kernels().solve_layer(layer, kernels().solve, threads());
+inline void solve_layer(const Factors& factors, const Tensor&, Tensor*) {
+  kernels().solve_layer(factors, threads());
 }
 
 }  // namespace capsroute::cpu

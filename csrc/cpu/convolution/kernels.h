@@ -1,7 +1,7 @@
 // One small matrix product, and the convolutions' steps made of it.
 #pragma once
 
-#include "cpu/simd/vectors.h"
+#include "cpu/simd/matrices.h"
 
 namespace capsroute::CAPSROUTE_SET::convolution {
 namespace {
@@ -12,12 +12,7 @@ constexpr int kWidth = kLanes<float>;
 // registers: 24 of AVX-512's, 12 of AVX2's.
 constexpr int kStripRows = 6, kStripVectors = kWidth / 4, kPanel = kStripVectors * kWidth;
 
-struct Matrix {
-  float* data;
-  int64_t row, column = 1;  // strides
-  Matrix from(int64_t i, int64_t j) const { return {data + i * row + j * column, row, column}; }
-  Matrix transposed() const { return {data, column, row}; }
-};
+using Matrix = CAPSROUTE_SET::Matrix<float>;
 
 // Memory that the next product will want, handed out so that this one fetches it a line at a time.
 struct Upcoming {

@@ -5,23 +5,25 @@
 // them.
 #pragma once
 
-#include "cpu/routing/batch.h"
+#include "cpu/routing/inputs/votes.h"
+#include "cpu/routing/samples/votes.h"
+#include "multiply.h"
 
 namespace capsroute::CAPSROUTE_SET {
 
 // One thread's way between the input capsules' space and the outputs'. The rows of W are read as
 // one sample of votes [D, J, E], so a tile's products serve.
 template <typename Real>
-class Projection {
+class Projection : public StoredForm<Real> {
   using V = Vector<Real>;
   static constexpr int kWidth = kLanes<Real>;
 
  public:
   static constexpr bool kProjects = true;
-  const Problem& outputs;
+  using StoredForm<Real>::outputs;
 
   explicit Projection(const Factors& call)
-      : outputs(call.routing),
+      : StoredForm<Real>{call.routing},
         weight_(as_votes(call)),
         rows_(weight_, 1),
         tiles_(ceil_div(outputs.D, kWidth)),
@@ -35,7 +37,7 @@ class Projection {
 
   // to[j] = W_j from[j]
   V* to_outputs(const V* from, V* to) {
-    each_tile([&](int64_t k, const Tile<Real>& tile) {
+    each_tile([&](int64_t k, const InputTile<Real>& tile) {
       tile.dot(from, lanes_.data());
       for (int64_t j = 0; j < outputs.J; ++j)
         to[j * tiles_ + k] = first_lanes(lanes_.data()[j], tile.count);
@@ -46,7 +48,7 @@ class Projection {
   // to[j] = W_j^T from[j]
   V* to_inputs(const V* from, V* to) {
     fill(to, outputs.J * vectors_, V{});
-    each_tile([&](int64_t k, const Tile<Real>& tile) {
+    each_tile([&](int64_t k, const InputTile<Real>& tile) {
       for (int64_t j = 0; j < outputs.J; ++j) lanes_.data()[j] = from[j * tiles_ + k];
       tile.add_weighted(lanes_.data(), to);
     });
@@ -111,33 +113,52 @@ class Projection {
   const Buffer<V> lanes_, gradient_;
 };
 
-// By a count of multiply-adds of vectors. W is read from L2 for each sample, so it counts double.
+// The same with a lane for each sample, where each number of W serves a whole group.
 template <typename Real>
-bool is_faster_without_votes(const Factors& call) {
-  const Problem& p = call.routing;
-  // The cosine agreement needs each vote's length.
-  if (!call.shared || p.agreement == Agreement::kCosine) return false;
-  const double products = 2 * p.r - !p.query.data, lanes = kLanes<Real>;
-  const double with = p.I * (p.D * call.E / lanes + products * ceil_div(p.D, kLanes<Real>));
-  return products * ceil_div(call.E, kLanes<Real>) * (p.I + 2.0 * p.D) < with;
-}
+class GroupProjection : public SourcedForm<Real> {
+  using V = Vector<Real>;
 
-template <typename Real>
-void solve_without_votes(const Factors& call, const Threads& threads) {
-  Problem p = call.routing;
-  p.D = call.E;
-  p.votes = {const_cast<void*>(call.x), {p.I * call.E, call.E, 0}};
-  p.grad_votes = {call.grad_x, {p.I * call.E, call.E, 0}};
-  std::vector<std::unique_ptr<Projection<Real>>> projections(threads.count);
-  solve_pass<Real>(p, threads, [&](int thread) -> Projection<Real>& {
-    if (!projections[thread]) projections[thread] = std::make_unique<Projection<Real>>(call);
-    return *projections[thread];
-  });
-  if (!call.grad_weight) return;
-  for (int thread = 1; thread < threads.count && projections[thread]; ++thread) {
-    projections[0]->take_gradient_of(*projections[thread]);
+ public:
+  static constexpr bool kProjects = true;
+
+  // `x` is the Source of the input capsules, and `gradient` is where to add the weight's, or null.
+  GroupProjection(const Factors& call, const Source<Real>& x, Real* gradient)
+      : SourcedForm<Real>{call.routing, x},
+        J_(call.routing.J),
+        D_(call.routing.D),
+        E_(call.E),
+        weight_(static_cast<const Real*>(call.weight)),
+        gradient_(gradient),
+        scratch_{wants_gradient(), E_} {}
+
+  bool wants_gradient() const { return gradient_ != nullptr; }
+
+  V* to_outputs(const V* from, V* to) const {
+    for (int64_t j = 0; j < J_; ++j)
+      apply_matrix(D_, E_, weight_ + j * D_ * E_, from + j * E_, to + j * D_);
+    return to;
   }
-  projections[0]->write_gradient(static_cast<Real*>(call.grad_weight));
-}
+
+  V* to_inputs(const V* from, V* to) const {
+    for (int64_t j = 0; j < J_; ++j)
+      apply_transposed(D_, E_, weight_ + j * D_ * E_, from + j * D_, to + j * E_);
+    return to;
+  }
+
+  void add_gradient(const V* left, const V* right, int terms) const {
+    for (int64_t j = 0; wants_gradient() && j < J_; ++j) {
+      for (int64_t term = 0, set = j; term < terms; ++term, set += J_) {
+        add_outer_products(D_, E_, kLanes<Real>, left + set * D_, right + set * E_,
+                           gradient_ + j * D_ * E_, true, scratch_.data());
+      }
+    }
+  }
+
+ private:
+  const int64_t J_, D_, E_;
+  const Real* const weight_;
+  Real* const gradient_;
+  const Buffer<V> scratch_;
+};
 
 }  // namespace capsroute::CAPSROUTE_SET

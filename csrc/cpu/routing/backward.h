@@ -6,31 +6,30 @@
 
 #include "couplings.h"
 #include "rule.h"
-#include "space.h"
-#include "votes.h"
 
 namespace capsroute::CAPSROUTE_SET {
 
-template <typename T, typename Space = VoteSpace>
+// batch.h says what a Form is.
+template <typename Form>
 class Backward {
  public:
-  Backward(const Problem& p, Threads threads, Space& space)
+  Backward(const Problem& p, Threads threads, Form& form)
       : p_(p),
-        space_(space),
+        form_(form),
         steps_(p.r - earliest_iteration(p)),
-        sweep_(p, threads, 1 + Space::kProjects),
+        sweep_(p, threads, 1 + Form::kProjects),
         size_(p.J * sweep_.vectors),
-        output_size_(p.J * ceil_div(space.outputs.D, kLanes<Real>)),
-        votes_(p, threads.count),
-        rule_(space.outputs),
-        grad_votes_(p, threads.count),
+        output_size_(p.J * Lanes::vectors(form.outputs)),
+        votes_(form.votes(p, threads.count)),
+        rule_(form.outputs),
+        grad_votes_(form.gradient(p, threads.count)),
         keys_(sweep_),
         couplings_(sweep_, keys_),
         routes_(sweep_, steps_ > 1 || p.over_inputs, 2 * steps_),
         spare_(sweep_, false),
         capsules_{2, p.r, output_size_},
-        projected_{Space::kProjects, 2, p.r, size_},
-        partners_{Space::kProjects, 2, p.r, size_},
+        projected_{Form::kProjects, 2, p.r, size_},
+        partners_{Form::kProjects, 2, p.r, size_},
         sums_{p.r, output_size_},
         grad_outputs_{output_size_},
         means_{p.over_inputs, p.J} {}
@@ -40,35 +39,39 @@ class Backward {
     votes_.start(sample);
     recall_forward(sample);
     V* g = grad_outputs_.data();
-    const Strided<3>& given = p_.grad_outputs;
-    const T* upstream = given.data ? row_of<T>(given, sample, 0) : nullptr;
-    read_capsules(space_.outputs, upstream, given.stride[1], given.stride[2], g);
+    Lanes::read_capsules(form_.outputs, {p_.grad_outputs, p_.dtype}, sample, g);
     for (int step = 0; step < steps_; ++step) {
       rule_.differentiate(iteration(step), sums(step), g, grad_sums(step));
       const V* grad_query =
-          Space::kProjects ? sweep_projected(step) : sweep(step, passes_back(step));
+          Form::kProjects ? sweep_projected(step) : sweep(step, passes_back(step));
       if (passes_back(step)) rule_.take_query_gradient(iteration(step), grad_query, g);
     }
-    if (p_.grad_query) write_capsules<Real>(space_.outputs, p_.grad_query, sample, g);
-    if constexpr (Space::kProjects)
-      space_.add_gradient(capsules_.data(), partners_.data(), terms());
+    if (p_.grad_query) write_capsules(p_.grad_query, sample, g);
+    if constexpr (Form::kProjects) form_.add_gradient(capsules_.data(), partners_.data(), terms());
     if (p_.grad_bias) {
       add_steps(grad_sums(0), output_size_, g);
-      write_capsules<Real>(space_.outputs, p_.grad_bias, sample, g);
+      write_capsules(p_.grad_bias, sample, g);
     }
-    sweep_.each_masked([&](int64_t i) {
-      if (p_.grad_votes.data) grad_votes_.clear(sample, i);
-      if (p_.grad_logits) std::fill_n(row_of<Real>(grad_logits(), sample, i), p_.J, Real(0));
-    });
+    if constexpr (Lanes::kSamples == 1) {
+      sweep_.each_masked([&](int64_t i) {
+        if (grad_votes_.is_wanted()) grad_votes_.clear(sample, i);
+        if (p_.grad_logits) clear_row(grad_logits(), sample, i, p_.J);
+      });
+    }
   }
 
  private:
-  using Real = RealOf<T>;
+  using Lanes = typename Form::Lanes;
+  using Real = typename Lanes::Real;
   using V = Vector<Real>;
+  using Inputs = typename Lanes::Inputs;
+  using Tile = typename Lanes::Tile;
 
   // Step 0 undoes the last iteration. Each step has the routes c, gb and the capsules gs, q.
   int iteration(int step) const { return p_.r - 1 - step; }
-  V* couplings(const Inputs& inputs, int step) const { return routes_[inputs] + 2 * step * p_.J; }
+  V* couplings(const Inputs& inputs, int step) const {
+    return routes_[inputs] + 2 * step * sweep_.routes;
+  }
   V* grad_sums(int step) const { return capsules_.data() + 2 * step * output_size_; }
   V* query(int step) const {
     return step + 1 < p_.r || p_.query.data ? grad_sums(step) + output_size_ : nullptr;
@@ -76,21 +79,25 @@ class Backward {
   V* sums(int step) const { return sums_.data() + step * output_size_; }
   // The step's gs and then its q, in the sweeps' space.
   V* swept(int step) const {
-    return Space::kProjects ? projected_.data() + 2 * step * size_ : grad_sums(step);
+    return Form::kProjects ? projected_.data() + 2 * step * size_ : grad_sums(step);
   }
   // The first iteration may have no query, and with detach only the last c gs reaches the votes.
   int terms() const { return p_.detach ? 1 : 2 * p_.r - !p_.query.data; }
   bool has_query_term(int step) const { return 2 * step + 1 < terms(); }
   // Whether the gradient of the step's query goes on, to an earlier iteration or to the caller.
   bool passes_back(int step) const { return step + 1 < steps_ || p_.grad_query; }
-  Strided<3> grad_logits() const { return per_route(p_, p_.grad_logits); }
+  Array grad_logits() const { return per_route(p_, p_.grad_logits, kDtypeOf<Real>); }
+
+  void write_capsules(void* array, int64_t sample, const V* from) const {
+    const Problem& outputs = form_.outputs;
+    Lanes::write_capsules(outputs, per_output(outputs, array, kDtypeOf<Real>), sample, from);
+  }
 
   void recall_forward(int64_t sample) {
-    const int64_t D = space_.outputs.D;
-    const Real* saved = static_cast<const Real*>(p_.sums) + sample * p_.r * p_.J * D;
+    const Problem& outputs = form_.outputs;
     rule_.start(sample, query(p_.r - 1));
-    for (int step = p_.r - 1; step >= 0; --step, saved += p_.J * D) {
-      read_capsules(space_.outputs, saved, D, 1, sums(step));
+    for (int step = p_.r - 1; step >= 0; --step) {
+      Lanes::read_capsules(outputs, saved_sums<Real>(outputs, iteration(step)), sample, sums(step));
       if (step > 0) rule_.apply(iteration(step), sums(step), query(step), query(step - 1));
     }
   }
@@ -98,17 +105,17 @@ class Backward {
   // `sweep` on the input capsules. The weight's gradient pairs gs with the sum of c x, and q with
   // its own gradient.
   const V* sweep_projected(int step) {
-    if constexpr (Space::kProjects) {
-      space_.to_inputs(grad_sums(step), swept(step));
-      if (query(step)) space_.to_inputs(query(step), swept(step) + size_);
-      const bool mixes = space_.wants_gradient() && 2 * step < terms();
-      const bool pairs = space_.wants_gradient() && has_query_term(step);
+    if constexpr (Form::kProjects) {
+      form_.to_inputs(grad_sums(step), swept(step));
+      if (query(step)) form_.to_inputs(query(step), swept(step) + size_);
+      const bool mixes = form_.wants_gradient() && 2 * step < terms();
+      const bool pairs = form_.wants_gradient() && has_query_term(step);
       const V* found = sweep(step, pairs || passes_back(step), mixes);
       V* const partners = partners_.data() + 2 * step * size_;
       if (mixes) std::copy_n(found + size_, size_, partners);
       if (pairs) std::copy_n(found, size_, partners + size_);
       // The step's sums are not needed again.
-      if (passes_back(step)) return space_.to_outputs(found, sums(step));
+      if (passes_back(step)) return form_.to_outputs(found, sums(step));
     }
     return nullptr;
   }
@@ -116,7 +123,7 @@ class Backward {
   // Gives the gradient of the step's query, if it `wants_gq`. If it `mixes`, the sum of c u follows
   // that.
   const V* sweep(int step, bool wants_gq, bool mixes = false) {
-    const int64_t J = p_.J;
+    const int64_t routes = sweep_.routes;
     const bool final = step + 1 == steps_;
     const bool reaches_keys = has_query_term(step);
     const bool wants_gb = wants_gq || reaches_keys || p_.grad_logits;
@@ -128,14 +135,15 @@ class Backward {
     if (in_columns) {
       sweep_.reduce_columns(means_.data(), 0, Plus(), [&](const Inputs& inputs, V* partial) {
         const V* c = differentiate_sums(inputs, votes_.read(inputs), step, true);
-        for (int64_t j = 0; j < J; ++j) partial[j] += c[j] * c[J + j];
+        each_route<Lanes>(
+            p_.J, [&](int, int64_t j, int64_t at) { partial[j] += c[at] * c[routes + at]; });
       });
     }
     const int64_t size = (mixes ? 2 : wants_gq) * size_;
     return sweep_.reduce(size, 0, Plus(), [&](const Inputs& inputs, V* partial) {
-      const Tile<Real> tile = reads_votes ? votes_.read(inputs) : Tile<Real>{};
+      const Tile tile = reads_votes ? votes_.read(inputs) : Tile{};
       if (!in_columns) differentiate_sums(inputs, tile, step, wants_gb);
-      V *c = couplings(inputs, step), *gb = c + J;
+      V *c = couplings(inputs, step), *gb = c + routes;
       if (wants_gb) differentiate_softmax(c, gb);
       if (reaches_keys) keys_.take_gradient(inputs, gb);
       if (mixes) tile.add_weighted(c, partial + size_);
@@ -146,16 +154,16 @@ class Backward {
   }
 
   // Computes the couplings and, if wanted, their gradient, in the place of gb.
-  V* differentiate_sums(const Inputs& inputs, const Tile<Real>& tile, int step, bool wanted) const {
-    V *c = couplings(inputs, step), *grad_c = c + p_.J;
+  V* differentiate_sums(const Inputs& inputs, const Tile& tile, int step, bool wanted) const {
+    V *c = couplings(inputs, step), *grad_c = c + sweep_.routes;
     couplings_.compute(inputs, tile, c);
     if (!wanted) return c;
     tile.dot(swept(step), grad_c);
     if (step == 0 && p_.grad_couplings.data) {
       V* given = spare_[inputs];
-      gather<T>(p_.grad_couplings, inputs, p_.J, given);
+      Lanes::gather(p_, {p_.grad_couplings, p_.dtype}, inputs, given);
       // A loss such as c log c has an infinite gradient on a closed route, which must not spread.
-      for (int64_t j = 0; j < p_.J; ++j) grad_c[j] += c[j] == 0 ? V{} : given[j];
+      for (int64_t k = 0; k < sweep_.routes; ++k) grad_c[k] += c[k] == 0 ? V{} : given[k];
     }
     return c;
   }
@@ -164,24 +172,27 @@ class Backward {
   void differentiate_softmax(const V* c, V* __restrict grad) const {
     const int64_t J = p_.J;
     if (const V* means = means_.data()) {
-      for (int64_t j = 0; j < J; ++j) grad[j] = c[j] * (grad[j] - means[j]);
+      each_route<Lanes>(
+          J, [&](int, int64_t j, int64_t at) { grad[at] = c[at] * (grad[at] - means[j]); });
       return;
     }
-    V mean{};
-    for (int64_t j = 0; j < J; ++j) mean += c[j] * grad[j];
-    for (int64_t j = 0; j < J; ++j) grad[j] = c[j] * (grad[j] - mean);
+    V mean[Lanes::kDepth] = {};
+    each_route<Lanes>(J, [&](int n, int64_t, int64_t at) { mean[n] += c[at] * grad[at]; });
+    each_route<Lanes>(J,
+                      [&](int n, int64_t, int64_t at) { grad[at] = c[at] * (grad[at] - mean[n]); });
   }
 
-  void write_gradients(const Inputs& inputs, const Tile<Real>& tile) const {
+  void write_gradients(const Inputs& inputs, const Tile& tile) const {
     if (p_.grad_logits) {
-      V* gb = couplings(inputs, steps_ - 1) + p_.J;
-      if (p_.accumulate) add_steps(routes_[inputs] + p_.J, p_.J, gb = spare_[inputs]);
-      scatter<Real>(grad_logits(), inputs, p_.J, gb);
+      V* gb = couplings(inputs, steps_ - 1) + sweep_.routes;
+      if (p_.accumulate)
+        add_steps(routes_[inputs] + sweep_.routes, sweep_.routes, gb = spare_[inputs]);
+      Lanes::scatter(p_, grad_logits(), inputs, gb);
     }
-    if (!p_.grad_votes.data) return;
+    if (!grad_votes_.is_wanted()) return;
     V* const routes = routes_[inputs];
     if (!keys_.has_own_term(terms())) return grad_votes_.assign(inputs, routes, swept(0), terms());
-    const OwnTerm<Real> own = keys_.to_votes(inputs, tile, routes, terms());
+    const OwnTerm<Lanes> own = keys_.to_votes(inputs, tile, routes, terms());
     grad_votes_.assign(inputs, routes, swept(0), terms(), &own);
   }
 
@@ -194,16 +205,16 @@ class Backward {
   }
 
   const Problem& p_;
-  Space& space_;
+  Form& form_;
   const int steps_;
-  Sweep<Real> sweep_;
+  Sweep<Lanes> sweep_;
   const int64_t size_, output_size_;  // vectors in J capsules of the sweeps, and of the outputs
-  StoredVotes<T> votes_;
-  const Rule<Real> rule_;
-  const StoredGradient<T> grad_votes_;
-  const Keys<Real> keys_;
-  Couplings<Real> couplings_;
-  const RouteStore<Real> routes_, spare_;
+  decltype(form_.votes(p_, 1)) votes_;
+  const Rule<Lanes> rule_;
+  const decltype(form_.gradient(p_, 1)) grad_votes_;
+  const Keys<Lanes> keys_;
+  Couplings<Lanes> couplings_;
+  const RouteStore<Lanes> routes_, spare_;
   const Buffer<V> capsules_, projected_, partners_, sums_, grad_outputs_, means_;
 };
 

@@ -6,12 +6,14 @@
 
 namespace capsroute::CAPSROUTE_SET {
 
-template <typename Real>
+template <typename Lanes>
 class Couplings {
  public:
+  using Real = typename Lanes::Real;
   using V = Vector<Real>;
+  using Inputs = typename Lanes::Inputs;
 
-  Couplings(const Sweep<Real>& sweep, const Keys<Real>& keys)
+  Couplings(const Sweep<Lanes>& sweep, const Keys<Lanes>& keys)
       : sweep_(sweep),
         keys_(keys),
         p_(sweep.p),
@@ -21,8 +23,8 @@ class Couplings {
         columns_{p_.over_inputs, 2, p_.J} {}
 
   // Starts iteration t. A softmax over the inputs takes two sweeps of its own here.
-  template <typename T>
-  void start(int t, StoredVotes<T>& votes, const V* query) {
+  template <typename Votes>
+  void start(int t, Votes& votes, const V* query) {
     query_ = query;
     replaced_ = t > 0 && !p_.accumulate;
     new_sample_ = std::exchange(sample_, sweep_.sample) != sweep_.sample;
@@ -33,14 +35,16 @@ class Couplings {
       V* b = exponentials_[inputs];
       if (query) keys_.agree(inputs, votes.read(inputs), query, b);
       add_initial(inputs, b);
-      for (int64_t j = 0; j < J; ++j) {
-        b[j] = first_lanes(b[j], inputs.count, kClosed);
-        partial[j] = Max()(b[j], partial[j]);
-      }
+      each_route<Lanes>(J, [&](int n, int64_t j, int64_t at) {
+        b[at] = inputs.only_present(n, b[at], kClosed);
+        partial[j] = Max()(b[at], partial[j]);
+      });
     });
     sweep_.reduce_columns(scales, 0, Plus(), [&](const Inputs& inputs, V* partial) {
       V* b = exponentials_[inputs];
-      for (int64_t j = 0; j < J; ++j) partial[j] += b[j] = exp_nonpositive(b[j] - largest[j]);
+      each_route<Lanes>(J, [&](int, int64_t j, int64_t at) {
+        partial[j] += b[at] = exp_nonpositive(b[at] - largest[j]);
+      });
     });
     for (int64_t j = 0; j < J; ++j) scales[j] = normaliser(scales[j], largest[j]);
   }
@@ -48,43 +52,56 @@ class Couplings {
   // Whether `compute` will look at its tile.
   bool reads_votes() const { return query_ && !p_.over_inputs; }
 
-  // The couplings of one tile, with 0 in the lanes past its inputs.
-  CAPSROUTE_INLINE void compute(const Inputs& inputs, const Tile<Real>& votes,
+  // The couplings of one tile, with 0 where it has no input.
+  CAPSROUTE_INLINE void compute(const Inputs& inputs, const typename Lanes::Tile& votes,
                                 V* __restrict c) const {
     const int64_t J = p_.J;
     if (p_.over_inputs) {
       const V *exponentials = exponentials_[inputs], *scales = columns_.data();
-      for (int64_t j = 0; j < J; ++j) c[j] = exponentials[j] * scales[j];
+      each_route<Lanes>(J,
+                        [&](int, int64_t j, int64_t at) { c[at] = exponentials[at] * scales[j]; });
       return;
     }
     if (!query_ && !p_.logits.data) {
-      return fill(c, J, first_lanes(splat(1 / Real(J + p_.leaky)), inputs.count));
+      const V equal = splat(1 / Real(J + p_.leaky));
+      for (int n = 0; n < kDepth; ++n) fill(c + n * J, J, inputs.only_present(n, equal));
+      return;
     }
     if (query_) keys_.agree(inputs, votes, query_, c);
     add_initial(inputs, c);
-    V largest = splat(floor_), total{};
-    for (int64_t j = 0; j < J; ++j) largest = Max()(c[j], largest);
-    for (int64_t j = 0; j < J; ++j) total += c[j] = exp_nonpositive(c[j] - largest);
-    const V scale = first_lanes(normaliser(total, largest), inputs.count);
-    for (int64_t j = 0; j < J; ++j) c[j] *= scale;
+    V largest[kDepth], total[kDepth] = {}, scale[kDepth];
+    CAPSROUTE_UNROLL
+    for (int n = 0; n < kDepth; ++n) largest[n] = splat(floor_);
+    each_route<Lanes>(J,
+                      [&](int n, int64_t, int64_t at) { largest[n] = Max()(c[at], largest[n]); });
+    each_route<Lanes>(J, [&](int n, int64_t, int64_t at) {
+      total[n] += c[at] = exp_nonpositive(c[at] - largest[n]);
+    });
+    CAPSROUTE_UNROLL
+    for (int n = 0; n < kDepth; ++n) {
+      scale[n] = inputs.only_present(n, normaliser(total[n], largest[n]));
+    }
+    each_route<Lanes>(J, [&](int n, int64_t, int64_t at) { c[at] *= scale[n]; });
   }
 
  private:
+  static constexpr int kDepth = Lanes::kDepth;
   static constexpr Real kClosed = -std::numeric_limits<Real>::infinity();
 
   // Completes the logits b, which hold the agreements if there is a query.
   CAPSROUTE_INLINE void add_initial(const Inputs& inputs, V* b) const {
+    const int64_t size = sweep_.routes;
     if (!p_.logits.data) {
-      if (!query_) fill(b, p_.J, V{});
+      if (!query_) fill(b, size, V{});
       return;
     }
     V* initial = initial_[inputs];
-    if (new_sample_) gather<Real>(p_.logits, inputs, p_.J, initial);
+    if (new_sample_) Lanes::gather(p_, {p_.logits, kDtypeOf<Real>}, inputs, initial);
     if (replaced_) {
-      for (int64_t j = 0; j < p_.J; ++j) b[j] += initial[j] == kClosed ? initial[j] : V{};
+      for (int64_t k = 0; k < size; ++k) b[k] += initial[k] == kClosed ? initial[k] : V{};
       return;
     }
-    for (int64_t j = 0; j < p_.J; ++j) b[j] = initial[j] + (query_ ? b[j] : V{});
+    for (int64_t k = 0; k < size; ++k) b[k] = initial[k] + (query_ ? b[k] : V{});
   }
 
   // A true division, so that a lone open route gets exactly 1 and its gradient cancels exactly.
@@ -93,12 +110,12 @@ class Couplings {
     return total == 0 ? V{} : 1 / total;
   }
 
-  const Sweep<Real>& sweep_;
-  const Keys<Real>& keys_;
+  const Sweep<Lanes>& sweep_;
+  const Keys<Lanes>& keys_;
   const Problem& p_;
   // The least that is subtracted before exp: the leak's logit, or enough to keep -inf from NaN.
   const Real floor_;
-  const RouteStore<Real> initial_, exponentials_;
+  const RouteStore<Lanes> initial_, exponentials_;
   const Buffer<V> columns_;
   const V* query_ = nullptr;
   int64_t sample_ = -1;

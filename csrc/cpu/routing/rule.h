@@ -2,22 +2,23 @@
 #pragma once
 
 #include "arrays.h"
+#include "squashes.h"
 
 namespace capsroute::CAPSROUTE_SET {
 
-template <typename Real>
+template <typename Lanes>
 class Rule {
  public:
+  using Real = typename Lanes::Real;
   using V = Vector<Real>;
 
   explicit Rule(const Problem& p)
-      : p_(p), last_(p.r - 1), vectors_(ceil_div(p.D, kLanes<Real>)), size_(p.J * vectors_) {}
+      : p_(p), last_(p.r - 1), vectors_(Lanes::vectors(p)), size_(p.J * vectors_) {}
 
   // The sample's first query, in `to`; null where the call has none.
   const V* start(int64_t sample, V* to) const {
-    const Strided<3>& given = p_.query;
-    if (!given.data) return nullptr;
-    read_capsules(p_, row_of<Real>(given, sample, 0), given.stride[1], given.stride[2], to);
+    if (!p_.query.data) return nullptr;
+    Lanes::read_capsules(p_, {p_.query, kDtypeOf<Real>}, sample, to);
     for (int64_t k = 0; k < size_; ++k) to[k] *= Real(p_.scale);
     return to;
   }
@@ -34,7 +35,7 @@ class Rule {
         break;
       case Activation::kSquash:
         for (int64_t first = 0; first < size; first += vectors) {
-          const Real factor = scale * squash_at(s + first, vectors).factor;
+          const V factor = scale * Squashes<Lanes>(s + first, vectors).factor;
           for (int64_t k = first; k < first + vectors; ++k) {
             next[k] = s[k] * factor + (adds ? query[k] : V{});
           }
@@ -42,9 +43,9 @@ class Rule {
         break;
       case Activation::kUnit:
         for (int64_t first = 0; first < size; first += vectors) {
-          const Squash<Real> squash = squash_at(s + first, vectors);
+          const Squashes<Lanes> squash(s + first, vectors);
           for (int64_t k = first; k < first + vectors; ++k) {
-            next[k] = direction(squash, s[k]) * scale + (adds ? query[k] : V{});
+            next[k] = squash.direction(s[k]) * scale + (adds ? query[k] : V{});
           }
         }
     }
@@ -54,27 +55,19 @@ class Rule {
   // and otherwise scale H_(t+1).
   void differentiate(int t, const V* __restrict s, const V* __restrict g,
                      V* __restrict result) const {
-    const int64_t vectors = vectors_, length = vectors * kLanes<Real>;
+    const int64_t vectors = vectors_;
     const Activation activation = activation_after(t);
     if (activation == Activation::kNone) return void(std::copy_n(g, size_, result));
     for (const V* end = s + size_; s < end; s += vectors, g += vectors, result += vectors) {
-      const Squash<Real> squash = squash_at(s, vectors);
-      // Taking this case first leaves the loops below without a branch, for the compiler to
-      // vectorise.
-      if (squash.scaled_length == 0) {
-        fill(result, vectors, V{});
-        continue;
-      }
-      Real* h = elements(result);
-      for (int64_t d = 0; d < length; ++d) h[d] = squash.direction(elements(s)[d]);
-      V products{};
-      for (int64_t k = 0; k < vectors; ++k) products += result[k] * g[k];
-      const Real along = across_lanes(products, Plus())[0];
+      const Squashes<Lanes> squash(s, vectors);
+      V *h = result, products[1];
+      sum_in_runs(products, vectors,
+                  [&](int, int64_t k) { return (h[k] = squash.direction(s[k])) * g[k]; });
+      const V along = Lanes::within_sample(products[0], Plus());
       if (activation == Activation::kSquash) {
-        for (int64_t d = 0; d < length; ++d) h[d] = squash.gradient(elements(g)[d], h[d] * along);
+        for (int64_t k = 0; k < vectors; ++k) result[k] = squash.gradient(g[k], h[k] * along);
       } else {
-        for (int64_t d = 0; d < length; ++d)
-          h[d] = squash.unit_gradient(elements(g)[d], h[d] * along);
+        for (int64_t k = 0; k < vectors; ++k) result[k] = squash.unit_gradient(g[k], h[k] * along);
       }
     }
   }
@@ -92,24 +85,6 @@ class Rule {
   Activation activation_after(int t) const {
     if (t == last_) return p_.squash ? Activation::kSquash : Activation::kNone;
     return p_.agreement == Agreement::kSquash ? Activation::kSquash : Activation::kUnit;
-  }
-
-  static CAPSROUTE_INLINE V direction(const Squash<Real>& squash, V s) {
-    if (squash.scaled_length == 0) return V{};
-    Real h[kLanes<Real>];
-    store(h, s);
-    for (Real& x : h) x = squash.direction(x);
-    return load<V>(h);
-  }
-
-  static CAPSROUTE_INLINE Squash<Real> squash_at(const V* s, int64_t vectors) {
-    V squares{};
-    for (int64_t k = 0; k < vectors; ++k) squares += s[k] * s[k];
-    const Real plain = across_lanes(squares, Plus())[0], scale = squaring_scale(plain);
-    if (__builtin_expect(scale == 1, true)) return {plain, 1};
-    squares = V{};
-    for (int64_t k = 0; k < vectors; ++k) squares += (s[k] * scale) * (s[k] * scale);
-    return {across_lanes(squares, Plus())[0], scale};
   }
 
   const Problem& p_;

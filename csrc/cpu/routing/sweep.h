@@ -1,61 +1,93 @@
-// The sweep: one pass over a sample's inputs, tile by tile, on one thread or several.
+// The sweep: one pass over a sample's inputs, tile by tile, on one thread or several. Where a lane
+// is a sample, "a sample" here and in the files that use this one is a group of them.
 #pragma once
 
 #include "arrays.h"
-#include "tile.h"
 
 namespace capsroute::CAPSROUTE_SET {
 
-// Inputs in a block. Each block is summed by one thread and the blocks' sums are added in a fixed
-// tree, which keeps long sums accurate and their bits the same on any number of threads.
-constexpr int kBlock = 64;
 // What it costs to start and join the threads, in vectors of votes routed in the same time.
 constexpr double kForkCost = 3000;
 
-template <typename Real>
+// Each block of inputs is summed by one thread and the blocks' sums are added in a fixed tree,
+// which keeps long sums accurate and their bits the same on any number of threads.
+template <typename Lanes>
 class Sweep {
  public:
+  using Real = typename Lanes::Real;
   using V = Vector<Real>;
+  using Inputs = typename Lanes::Inputs;
 
   const Problem& p;
-  const Threads threads;  // those that share each sample
-  const int64_t vectors;  // vectors in a capsule
-  const int64_t blocks, tiles;
+  const Threads threads;          // those that share each sample
+  const int64_t vectors, routes;  // vectors in a capsule, and in a tile's routes
+  const int64_t block_size, blocks, tiles;
   int64_t sample = 0;
 
-  // A sweep can reduce up to `depth` sets of capsules.
-  Sweep(const Problem& p, Threads threads, int depth = 1)
+  // A sweep can reduce up to `sets` sets of capsules.
+  Sweep(const Problem& p, Threads threads, int sets = 1)
       : p(p),
         threads(threads),
-        vectors(ceil_div(p.D, kWidth)),
-        blocks(ceil_div(p.I, kBlock)),
-        tiles(ceil_div(p.I, kWidth)),
-        partials_{depth, blocks, p.J, vectors} {}
+        vectors(Lanes::vectors(p)),
+        routes(Lanes::kDepth * p.J),
+        block_size(Lanes::block(p)),
+        blocks(ceil_div(p.I, block_size)),
+        tiles(ceil_div(p.I, Lanes::kInputs)),
+        partials_{sets, blocks, p.J, vectors} {}
 
-  // Calls visit(inputs, partial) for each tile of unmasked inputs, to combine something into the
+  // Calls visit(inputs, partial) for each tile, to combine something into the
   // `size` vectors of `partial`. Gives those of the whole sample, which last until the next sweep.
-  // It is flattened, since a small sample cannot repay the calls within a visit.
   template <typename Combine, typename Visit>
-  __attribute__((flatten)) V* reduce(int64_t size, Real identity, Combine combine,
-                                     const Visit& visit) const {
+  V* reduce(int64_t size, Real identity, Combine combine, const Visit& visit) const {
     V* partials = partials_.data();
     // A shared sample may be too large for the cache, so each sweep starts where the last ended.
     const bool backwards = threads.count > 1 && (backwards_ = !backwards_);
-    threads.run(threads.count, [&](int thread) {
+    // A small sample cannot repay the calls within a visit, so they are flattened, into one copy.
+    threads.run(threads.count, [&](int thread) __attribute__((noinline, flatten)) {
       const Range range = share_of(blocks, thread, threads.count);
       for (int64_t turn = range.begin; turn < range.end; ++turn) {
         const int64_t block = backwards ? range.begin + range.end - 1 - turn : turn;
         V* partial = partials + block * size;
         fill(partial, size, splat(identity));
-        int64_t index[kBlock];
-        const int count = list_inputs(block, true, index);
-        for (int first = 0; first < count; first += kWidth) {
-          const int64_t tile = (block * kBlock + first) / kWidth;
-          visit(Inputs{sample, index + first, std::min(kWidth, count - first), tile, thread},
-                partial);
-        }
+        const Range inputs{block * block_size, std::min((block + 1) * block_size, p.I)};
+        Lanes::each_tile(p, sample, inputs, thread,
+                         [&](const Inputs& tile) { visit(tile, partial); });
       }
     });
+    if (blocks > 1) join_blocks(size, combine);
+    return partials;
+  }
+
+  // A sum of capsules.
+  template <typename Visit>
+  V* sum(const Visit& visit) const {
+    return reduce(p.J * vectors, 0, Plus(), visit);
+  }
+
+  // J vectors, combined over all inputs. A sample's lanes of result[j] are all the same.
+  template <typename Combine, typename Visit>
+  void reduce_columns(V* result, Real identity, Combine combine, const Visit& visit) const {
+    const V* columns = reduce(p.J, identity, combine, visit);
+    for (int64_t j = 0; j < p.J; ++j) result[j] = Lanes::within_sample(columns[j], combine);
+  }
+
+  // Calls visit(i) for each masked input, for the form whose sweeps leave those out.
+  template <typename Visit>
+  void each_masked(const Visit& visit) const {
+    if (!p.mask.data) return;
+    threads.run(threads.count, [&](int thread) {
+      const Range range = share_of(p.I, thread, threads.count);
+      for (int64_t i = range.begin; i < range.end; ++i) {
+        if (!is_present(p, sample, i)) visit(i);
+      }
+    });
+  }
+
+ private:
+  // Combines the blocks' results into the first's.
+  template <typename Combine>
+  __attribute__((noinline)) void join_blocks(int64_t size, Combine combine) const {
+    V* partials = partials_.data();
     const int joiners = blocks * size < 4 * kForkCost ? 1 : threads.count;
     threads.run(joiners, [&](int thread) {
       const Range range = share_of(size, thread, joiners);
@@ -68,55 +100,6 @@ class Sweep {
         }
       }
     });
-    return partials;
-  }
-
-  // A sum of capsules.
-  template <typename Visit>
-  V* sum(const Visit& visit) const {
-    return reduce(p.J * vectors, 0, Plus(), visit);
-  }
-
-  // Routes, combined over all inputs: every lane of result[j] is the same.
-  template <typename Combine, typename Visit>
-  void reduce_columns(V* result, Real identity, Combine combine, const Visit& visit) const {
-    const V* columns = reduce(p.J, identity, combine, visit);
-    for (int64_t j = 0; j < p.J; ++j) result[j] = across_lanes(columns[j], combine);
-  }
-
-  // Calls visit(i) for each masked input, which sweeps leave out.
-  template <typename Visit>
-  void each_masked(const Visit& visit) const {
-    if (!p.mask.data) return;
-    threads.run(threads.count, [&](int thread) {
-      const Range range = share_of(blocks, thread, threads.count);
-      for (int64_t block = range.begin; block < range.end; ++block) {
-        int64_t index[kBlock];
-        const int count = list_inputs(block, false, index);
-        for (int k = 0; k < count; ++k) visit(index[k]);
-      }
-    });
-  }
-
- private:
-  static constexpr int kWidth = kLanes<Real>;
-
-  // Lists the block's inputs whose mask is `present`, and counts them.
-  int list_inputs(int64_t block, bool present, int64_t* index) const {
-    const int64_t first = block * kBlock;
-    const int size = std::min<int64_t>(kBlock, p.I - first);
-    if (!p.mask.data) {
-      for (int k = 0; k < kBlock; ++k) index[k] = first + k;
-      return size;
-    }
-    const uint8_t* mask = static_cast<const uint8_t*>(p.mask.data) + sample * p.mask.stride[0];
-    const int64_t stride = p.mask.stride[1];
-    int count = 0;
-    for (int64_t i = first; i < first + size; ++i) {
-      index[count] = i;
-      count += (mask[i * stride] != 0) == present;
-    }
-    return count;
   }
 
   const Buffer<V> partials_;

@@ -20,6 +20,12 @@ void with_type(Dtype dtype, const Use& use) {
   use(Float16{});
 }
 
+// Calls `use` with a value of the type that the arithmetic is done in.
+template <typename Use>
+void with_real(Dtype dtype, const Use& use) {
+  dtype == Dtype::kFloat64 ? use(double{}) : use(float{});
+}
+
 // Whether widening a vector of halves is so cheap that each product may do it opaque.
 #ifdef CAPSROUTE_X86_CONVERSIONS
 constexpr bool kWidensOnLoad = true;

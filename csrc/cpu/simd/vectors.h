@@ -32,6 +32,14 @@ CAPSROUTE_INLINE void store(void* to, V x) {
   std::memcpy(to, &x, sizeof x);
 }
 
+// Fetches the memory that lies `bytes` after `start`. It may be past the end of the array, where a
+// fetch does nothing. A locality of 3 fetches into L1, and 2 into L2.
+template <int kLocality = 3>
+CAPSROUTE_INLINE void fetch(const void* start, int64_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(start) + bytes), 0,
+                     kLocality);
+}
+
 template <typename V>
 CAPSROUTE_INLINE Element<V>* elements(V* vectors) {
   return reinterpret_cast<Element<V>*>(vectors);
@@ -61,6 +69,37 @@ CAPSROUTE_INLINE V first_lanes(V x, int count, Element<V> rest = 0) {
   return lane < Element<V>(count) ? x : splat(rest);
 }
 
+// Calls visit(width, first) for packs that cover first ... count - 1, the widest first.
+template <int kWidth, typename Visit>
+CAPSROUTE_INLINE void for_packs(int64_t first, int64_t count, const Visit& visit) {
+  for (; first + kWidth <= count; first += kWidth) {
+    visit(std::integral_constant<int, kWidth>(), first);
+  }
+  if constexpr (kWidth > 1) for_packs<kWidth / 2>(first, count, visit);
+}
+
+// total[n] = the sum over k < length of term(n, k). Summing in runs keeps a long sum accurate.
+template <int kCount, typename V, typename Term>
+CAPSROUTE_INLINE void sum_in_runs(V (&total)[kCount], int64_t length, const Term& term) {
+  constexpr int64_t kRun = 128;
+  int64_t k = 0;
+  const auto sum_run = [&](V* sum) __attribute__((always_inline)) {
+    CAPSROUTE_UNROLL
+    for (int n = 0; n < kCount; ++n) sum[n] = V{};
+    for (const int64_t end = std::min(k + kRun, length); k < end; ++k) {
+      CAPSROUTE_UNROLL
+      for (int n = 0; n < kCount; ++n) sum[n] += term(n, k);
+    }
+  };
+  sum_run(total);
+  while (__builtin_expect(k < length, false)) {
+    V sum[kCount];
+    sum_run(sum);
+    CAPSROUTE_UNROLL
+    for (int n = 0; n < kCount; ++n) total[n] += sum[n];
+  }
+}
+
 struct Plus {
   template <typename V>
   CAPSROUTE_INLINE V operator()(V a, V b) const {
@@ -88,7 +127,7 @@ CAPSROUTE_INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
 
 template <typename Order, typename V>
 CAPSROUTE_INLINE V shuffle(V a, V b) {
-  return shuffle<Order>(a, b, std::make_integer_sequence<int, kLanes<Element<V>>>());
+  return shuffle<Order>(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(Element<V>)>());
 }
 
 template <int kDistance>

@@ -1,8 +1,8 @@
 // Votes and their gradient as the caller stores them, seen a tile at a time.
 #pragma once
 
-#include "arrays.h"
-#include "tile.h"
+#include "cpu/routing/keys.h"
+#include "lanes.h"
 
 namespace capsroute::CAPSROUTE_SET {
 
@@ -29,12 +29,12 @@ class TiledArray {
     return array.stride[2] == 0 ? 1 : p.J;
   }
 
-  T* stored(const Inputs& inputs, int lane) const {
+  T* stored(const ListedInputs& inputs, int lane) const {
     return row_of<T>(array_, inputs.sample, inputs.index[lane]);
   }
 
-  CAPSROUTE_INLINE Tile<Real> locate(const Inputs& inputs, int64_t place) const {
-    Tile<Real> tile;
+  CAPSROUTE_INLINE InputTile<Real> locate(const ListedInputs& inputs, int64_t place) const {
+    InputTile<Real> tile;
     tile.count = inputs.count, tile.J = p_.J, tile.vectors = vectors_, tile.lookahead = nullptr;
     tile.dtype = copied_ && sizeof(T) == 2 ? Dtype::kFloat32 : p_.dtype;
     tile.stride = !copied_ || array_.stride[2] == 0 ? array_.stride[2] : vectors_ * kWidth;
@@ -72,7 +72,7 @@ class StoredVotes : TiledArray<T> {
     if (looks_ahead_) look_at(sample + 1);
   }
 
-  Tile<RealOf<T>> read(const Inputs& inputs) {
+  InputTile<RealOf<T>> read(const ListedInputs& inputs) {
     auto tile = this->locate(inputs, keeps_copy_ ? inputs.tile : inputs.thread);
     if (looks_ahead_) tile.lookahead = &lookahead_;
     if (!this->copied_ || inputs.tile < tiles_kept_) return tile;
@@ -115,15 +115,6 @@ class StoredVotes : TiledArray<T> {
   Lookahead lookahead_;
 };
 
-// A term of each vote's gradient that lies along the vote: (vote inverse) weight. The factors are
-// routes, and stay apart because their product may be out of range.
-template <typename Real>
-struct OwnTerm {
-  const Tile<Real>& votes;
-  const Vector<Real>* inverses;
-  Vector<Real>* weights;
-};
-
 template <typename T>
 class StoredGradient : TiledArray<T> {
  public:
@@ -132,9 +123,12 @@ class StoredGradient : TiledArray<T> {
   StoredGradient(const Problem& p, int threads)
       : TiledArray<T>(p, p.grad_votes, sizeof(T) > 2, threads) {}
 
-  // Tile::assign, on the array. Where the outputs share a row, they are only more terms of its sum.
-  void assign(const Inputs& inputs, const V* routes, const V* capsules, int terms,
-              const OwnTerm<RealOf<T>>* own = nullptr) const {
+  bool is_wanted() const { return this->array_.data != nullptr; }
+
+  // InputTile::assign, on the array. Where the outputs share a row, they are only more terms of its
+  // sum.
+  void assign(const ListedInputs& inputs, const V* routes, const V* capsules, int terms,
+              const OwnTerm<InputLanes<RealOf<T>>>* own = nullptr) const {
     auto tile = this->locate(inputs, inputs.thread);
     tile.J = this->rows_;
     if (own) {
@@ -154,6 +148,17 @@ class StoredGradient : TiledArray<T> {
     if (stride == D) return void(std::memset(rows, 0, J * D * sizeof(T)));
     for (int64_t j = 0; j < J; ++j) std::memset(rows + j * stride, 0, D * sizeof(T));
   }
+};
+
+// What Forward and Backward take, to route votes that are stored as T.
+template <typename T>
+struct StoredForm {
+  using Lanes = InputLanes<RealOf<T>>;
+  static constexpr bool kProjects = false;
+  const Problem& outputs;
+
+  StoredVotes<T> votes(const Problem& p, int threads) const { return {p, threads}; }
+  StoredGradient<T> gradient(const Problem& p, int threads) const { return {p, threads}; }
 };
 
 }  // namespace capsroute::CAPSROUTE_SET

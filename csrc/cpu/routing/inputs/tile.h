@@ -1,8 +1,5 @@
 // A tile is the votes of as many inputs as a vector has lanes. These are the products on it.
-//
-// They use two kinds of array. "Capsules" are J rows of whole vectors, with lanes along D and
-// zeros past D. "Routes" are J vectors with a lane for each input, so that a softmax over the
-// outputs runs down vectors and needs no shuffle.
+// lanes.h describes capsules and routes.
 #pragma once
 
 #include "cpu/simd/formats.h"
@@ -11,7 +8,7 @@
 namespace capsroute::CAPSROUTE_SET {
 
 template <typename Real>
-struct Tile {
+struct InputTile {
   // Where each input's J rows of whole vectors start. Lanes from `count` on repeat the first.
   void* input[kLanes<Real>];
   Dtype dtype;  // of the rows: Real's own, or in a tile that is only read, a half type
@@ -47,7 +44,7 @@ struct Tile {
   }
 
   // The vote (l, j) of `to`, which may be this tile, = (vote(l, j) first[j][l]) second[j][l]
-  void rescale(const Vector<Real>* first, const Vector<Real>* second, const Tile& to) const {
+  void rescale(const Vector<Real>* first, const Vector<Real>* second, const InputTile& to) const {
     with_votes(
         [&](auto rows, auto type) { rescale_rows<rows(), decltype(type)>(first, second, to); });
   }
@@ -157,8 +154,8 @@ struct Tile {
 
   template <int kRows, typename T>
   __attribute__((noinline)) void rescale_rows(const V* first, const V* second,
-                                              const Tile to) const {
-    const Tile tile = *this;  // a copy that the stores below cannot alias
+                                              const InputTile to) const {
+    const InputTile tile = *this;  // a copy that the stores below cannot alias
     for (int64_t j = 0; j < to.J; ++j) {
       const Real *a = elements(first + j), *b = elements(second + j);
       for (int64_t at = 0; at < to.vectors * kWidth; at += kWidth) {
@@ -174,7 +171,7 @@ struct Tile {
   template <int kRows, bool kAdds>
   __attribute__((noinline)) void assign_rows(const V* routes, const V* capsules,
                                              int64_t terms) const {
-    const Tile tile = *this;  // a copy that the stores below cannot alias
+    const InputTile tile = *this;  // a copy that the stores below cannot alias
     for (int64_t j = 0; j < tile.J; ++j) {
       for (int64_t vector = 0; vector < tile.vectors; ++vector) {
         const int64_t at = j * tile.stride + vector * kWidth;
