@@ -38,7 +38,8 @@ def sanitizer(tool: str) -> list[str]:
     options = "--error-exitcode 1 --print-limit 20 --report-api-errors no"
     return [
         *shlex.split(f"compute-sanitizer --tool {tool} --kernel-name kns=capsroute {options}"),
-        *python("-m pytest -q -p no:cacheprovider tests/cuda tests/ops/test_squash.py -m gpu"),
+        *python("-m pytest -q -p no:cacheprovider -m gpu"),
+        *("tests/cuda", "tests/ops/test_squash.py", "tests/ops/test_maps.py"),
         *("-k", "test_small or bad_value or any_axis or test_margin_loss"),
     ]
 

@@ -16,9 +16,13 @@ from capsroute.ops.backend import CPU, OPERATORS
 def test_every_path_passes(device):
     outcomes = list(check.check(device))
     assert [outcome for outcome in outcomes if not outcome.passed] == []
-    assert {outcome.case for outcome in outcomes} == {*check.CASES, *check.SQUASH_CASES}
+    assert {outcome.case for outcome in outcomes} == {
+        *check.CASES,
+        *check.MAP_CASES,
+        *check.SQUASH_CASES,
+    }
     if device == "cpu":
-        assert {outcome.path for outcome in outcomes} == {*CPU.paths(), "squash"}
+        assert {outcome.path for outcome in outcomes} == {*CPU.paths(), "maps", "squash"}
 
 
 def test_the_cuda_paths_pass_when_emulated(monkeypatch):
@@ -29,6 +33,7 @@ def test_the_cuda_paths_pass_when_emulated(monkeypatch):
     assert {outcome.path for outcome in outcomes} == {
         *emulator.EmulatedBackend().paths(),
         "layer kernel",
+        "maps",
         "squash",
     }
 

@@ -32,7 +32,8 @@ def few_cases(monkeypatch):
 def test_check_passes(few_cases, capsys):
     assert main(["check", "--device", "cpu", "--json"]) == 0
     cases = json.loads(capsys.readouterr().out)["cases"]
-    assert cases == dict.fromkeys(CPU.paths(), 2) | {"squash": len(check.SQUASH_CASES)}
+    others = {"maps": len(check.MAP_CASES), "squash": len(check.SQUASH_CASES)}
+    assert cases == dict.fromkeys(CPU.paths(), 2) | others
 
 
 def test_check_fails_on_a_wrong_kernel(few_cases, capsys, monkeypatch):

@@ -8,6 +8,8 @@ import pytest
 from harness import ROOT
 from torch.utils import cpp_extension
 
+pytestmark = pytest.mark.toolchain
+
 FLAGS = ["-std=c++17", "-pthread", "-Wno-psabi", f"-I{ROOT / 'csrc'}"]
 SOURCES = [ROOT / "tests/cpu/driver.cpp", *sorted(ROOT.glob("csrc/cpu/*.cpp"))]
 SANITIZERS = "-Og -fsanitize=address,undefined -fno-sanitize-recover=all"
@@ -17,12 +19,11 @@ SANITIZERS = "-Og -fsanitize=address,undefined -fno-sanitize-recover=all"
     ("compiler", "runner"),
     [
         pytest.param(f"{cpp_extension.get_cxx_compiler()} {SANITIZERS}", "", id="sanitized"),
-        pytest.param("clang++ -O3", "", id="clang", marks=pytest.mark.toolchain),
+        pytest.param("clang++ -O3", "", id="clang"),
         pytest.param(
             "aarch64-linux-gnu-g++ -O3 -static",
             "qemu-aarch64",
             id="aarch64",
-            marks=pytest.mark.toolchain,
         ),
     ],
 )
