@@ -102,7 +102,17 @@ def step(
     name: str, device: torch.device, batch_size: int = Recipe.batch_size, amp: bool = False
 ) -> Call:
     """One contender's training step, always on the same batch, giving the sum of its losses."""
-    model, recipe = _model(name, device), Recipe(batch_size=batch_size, amp=amp)
+    return step_of(_model(name, device), name, device, batch_size, amp)
+
+
+def step_of(
+    model: Any,
+    name: str,
+    device: torch.device,
+    batch_size: int = Recipe.batch_size,
+    amp: bool = False,
+) -> Call:
+    recipe = Recipe(batch_size=batch_size, amp=amp)
     trainer = Trainer(model, sources.load("sample"), recipe, Ranks(device))
     trainer.learn.objective = _as_named(name, objective_of(model))
     if not name.endswith("/graph"):

@@ -21,10 +21,19 @@ from capsroute.bench.workloads import SHAPES, Workload
 from capsroute.training.precision import Precision
 from capsroute.training.ranks import Ranks
 
-from . import capsnet, gpu_parts, large_layer, plans, ratios, results_file
+from . import capsnet, convcaps, gpu_parts, large_layer, plans, ratios, results_file
 from .workloads import LARGEST_DIFFERENCE, SUITES, WORKLOADS, Variant
 
-OTHER_TARGETS = ("training", "inference", "large-layer", "plans", "profile", "methods", "epoch")
+OTHER_TARGETS = (
+    "training",
+    "convcaps",
+    "inference",
+    "large-layer",
+    "plans",
+    "profile",
+    "methods",
+    "epoch",
+)
 # For each precision: the end of its entries' names, and whether it is that of `--amp`.
 PRECISIONS = {"cpu": {"": False}, "cuda": {"": False, results_file.AMP: True}}
 
@@ -53,6 +62,8 @@ def measure(target: str, device: torch.device) -> Iterator[tuple[str, dict[str, 
     elif target == "inference":
         for batch_size in capsnet.INFERENCE_BATCHES:
             yield f"inference:{batch_size}", capsnet.measure_inference(device, batch_size)
+    elif target == "convcaps":
+        yield target, convcaps.measure(device)
     elif target == "large-layer":
         yield target, large_layer.measure()
     elif target == "plans":
@@ -86,6 +97,8 @@ def show(name: str, figures: dict[str, Any]) -> bool:
 def _compile(target: str, contender: str, amp: bool, device: torch.device) -> None:
     if target == "training":
         capsnet.step(contender, device, amp=amp)
+    elif target == "convcaps":
+        convcaps.step(contender, device)
     elif target == "inference":
         for batch_size in capsnet.INFERENCE_BATCHES:
             capsnet.inference(contender, device, batch_size)
@@ -101,6 +114,7 @@ def warm(targets: list[str], device: torch.device, jobs: int) -> None:
         "training": tuple(
             {name.removesuffix("/graph") for name in capsnet.STEP_CONTENDERS[device.type]}
         ),
+        "convcaps": convcaps.CONTENDERS,
         "inference": capsnet.INFERENCE_CONTENDERS,
     }
     for target, workload in WORKLOADS.items():

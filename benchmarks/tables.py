@@ -103,6 +103,7 @@ def model_rows(figures: Figures) -> list[Row]:
         ("… compiled, with only our routing layer", "training", capsnet.ROUTING_ONLY),
         ("… compiled, with only our convolutions", "training", capsnet.CONVOLUTIONS_ONLY),
         *((f"Inference, batch {B}", f"inference:{B}", "ours") for B in capsnet.INFERENCE_BATCHES),
+        ("A `ConvCapsNet` training step", "convcaps", "ours"),
     ]
     rows = []
     for title, name, contender in cases:
@@ -151,7 +152,7 @@ def section(name: str, content: dict[str, Any]) -> list[str]:
         return part(title, [workload_row(n, figures[n]) for n in names if n in figures], names)
 
     profile = f"profile:{gpu_parts.PROFILED[0]}"
-    models = ["training", *(f"inference:{size}" for size in capsnet.INFERENCE_BATCHES)]
+    models = ["training", "convcaps", *(f"inference:{size}" for size in capsnet.INFERENCE_BATCHES)]
     return [
         f"## {content['hardware']}",
         f"Every contender's figures are in [{name}](../benchmarks/results/{name}).",
