@@ -46,7 +46,7 @@ def overlap(found: Tensor, ink: Tensor) -> float:
     return float((found & ink).sum() / (found | ink).sum())
 
 
-def main(steps: int = 1500) -> tuple[float, float]:
+def main(steps: int = 2000) -> tuple[float, float]:
     torch.manual_seed(0)
     data, model = sources.load("sample"), Separator()
     optimizer = torch.optim.Adam(model.parameters())

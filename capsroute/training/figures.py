@@ -158,7 +158,7 @@ def heat_maps(content: Couplings, classes: list[str]) -> Figure:
     scale = CenteredNorm(even, min(even, max(1e-3, reach)))
     for r, (axes, c) in enumerate(zip(panels, couplings, strict=True), 1):
         heat = axes.imshow(c.T.numpy(), "RdBu_r", scale, aspect="auto", interpolation="nearest")
-        axes.set(title=f"Iteration {r}", xlabel="Primary capsule, sorted", yticks=[])
+        axes.set(title=f"Iteration {r}", xlabel="Input capsule, sorted", yticks=[])
     if len(classes) <= MOST_CONFUSED:
         panels[0].set_yticks(range(len(classes)), classes)
     figure.colorbar(heat, ax=panels, label="Coupling", extend="both")
