@@ -1,6 +1,7 @@
 """Routing at each position of a map: its operators, and the public call."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -11,8 +12,9 @@ from .backend import BackendName, backend_of, check_same_device, is_fused
 from .options import Agreement, Options, SoftmaxOver, check_options, real_dtype
 from .tracing import fx_leaf
 
-# The bytes of votes in a part, on the CPU and on a GPU. The first stay in cache for their copy.
-PART_BYTES = 4 << 20, 64 << 20
+# CUDA's kernel takes one axis of positions, with D innermost. Other votes are copied for it, this
+# many bytes at a time.
+PART_BYTES = 64 << 20
 
 
 def _plain(options: Options, votes: Tensor) -> Tensors:
@@ -20,9 +22,10 @@ def _plain(options: Options, votes: Tensor) -> Tensors:
     return (v.unflatten(0, votes.shape[:-3]),)
 
 
-# For votes [B, *S, I, J, D] whose positions do not make one axis.
+# For votes [B, *S, I, J, D] with any strides. The sums and the bias's gradient have one axis for
+# all the positions.
 SPATIAL = Operation(
-    "route_in_parts",
+    "route_map",
     Options,
     operands=("votes",),
     results=("v",),
@@ -35,7 +38,7 @@ SPATIAL = Operation(
 def _new_results(options: Options, votes: Tensor, keep: bool) -> Tensors:
     check_same_device(votes, options.bias)
     *positions, _, J, D = votes.shape
-    kept = (*positions, options.r, J, D) if keep else (0,)
+    kept = (math.prod(positions), options.r, J, D) if keep else (0,)
     return votes.new_empty((*positions, J, D)), votes.new_empty(kept, dtype=real_dtype(votes.dtype))
 
 
@@ -43,23 +46,26 @@ def _new_gradients(
     options: Options, votes: Tensor, sums: Tensor, grad_v: Tensor, want_votes: bool, want_bias: bool
 ) -> Tensors:
     check_same_device(votes, sums, grad_v)
-    return torch.empty_like(votes), sums.new_zeros(votes.shape[-2:] if want_bias else (0,))
+    biases = (sums.shape[0], *votes.shape[-2:]) if want_bias else (0,)
+    return torch.empty_like(votes), sums.new_empty(biases)
 
 
-def _parts(votes: Tensor) -> list[maps.Part]:
-    position = math.prod(votes.shape[-3:]) * votes.element_size()
-    most = PART_BYTES[backend_of(votes.device).is_gpu] // position
-    return list(maps.parts(votes.shape[:-3], most))
+def _parts(votes: Tensor) -> Iterator[tuple[maps.Part, slice, Tensor]]:
+    """Each part, its range among all the positions, and its votes."""
+    position, first = math.prod(votes.shape[-3:]) * votes.element_size(), 0
+    for part in maps.parts(votes.shape[:-3], PART_BYTES // position):
+        u = routing.readable(maps.rows(votes, part))
+        yield part, slice(first, first := first + len(u)), u
 
 
 def _forward(options: Options, votes: Tensor, keep: bool) -> Tensors:
     route = backend_of(votes.device).operators["route"]
     v, sums = _new_results(options, votes, keep)
-    for part in _parts(votes):
-        routed, _, kept = route(*options, routing.readable(maps.rows(votes, part)), keep)
+    for part, rows, u in _parts(votes):
+        routed, _, kept = route(*options, u, keep)
         maps.rows(v, part).copy_(routed)
         if keep:
-            maps.rows(sums, part).copy_(kept)
+            sums[rows] = kept
     return v, sums
 
 
@@ -68,19 +74,17 @@ def _backward(
 ) -> Tensors:
     route_backward = backend_of(votes.device).operators["route_backward"]
     grad_votes, grad_bias = _new_gradients(options, votes, sums, grad_v, want_votes, want_bias)
-    for part in _parts(votes):
-        u, kept, upstream = (maps.rows(x, part) for x in (votes, sums, grad_v))
+    for part, rows, u in _parts(votes):
         grad_u, its_bias, *_ = route_backward(
-            *options, routing.readable(u), kept, upstream, None, True, want_bias, False, False
+            *options, u, sums[rows], maps.rows(grad_v, part), None, True, want_bias, False, False
         )
         grad_votes[part].copy_(grad_u.view(votes[part].shape))
         if want_bias:
-            grad_bias += its_bias.sum(0)
+            grad_bias[rows] = its_bias
     return grad_votes, grad_bias
 
 
 SPATIAL.implement("fake", _new_results, _new_gradients)
-SPATIAL.implement("CPU", _forward, _backward)
 SPATIAL.implement("CUDA", _forward, _backward)
 
 

@@ -1,5 +1,6 @@
 // capsroute._cpu: the operators for CPU tensors, and the choice of instruction set.
 #include "cpu/convolution.h"
+#include "cpu/maps.h"
 #include "layer.h"
 #include "routing.h"
 #include "squash.h"
@@ -27,6 +28,8 @@ void choose(const std::string& name) {
 STABLE_TORCH_LIBRARY_IMPL(capsroute, CPU, library) {
   implement_routing<kDevice>(library);
   implement_layer<kDevice, solve_layer>(library);
+  implement<route_map>(library, "route_map");
+  implement<route_map_backward>(library, "route_map_backward");
   implement_squash<kDevice>(library);
   library.impl("multiply_batch", TORCH_BOX(&multiply_batch));
   library.impl("transform", TORCH_BOX(&transform));

@@ -4,6 +4,7 @@
 #include "convolution/steps.h"
 #include "layer/choice.h"
 #include "routing/choice.h"
+#include "routing/map_problem.h"
 
 namespace capsroute {
 
@@ -11,6 +12,7 @@ struct Kernels {
   int vector_bytes;
   void (*route_inputs_in_lanes)(const Problem& p, const Threads& threads);
   void (*route_samples_in_lanes)(const Problem& p, const Threads& threads);
+  void (*route_map)(const MapProblem& call, const Threads& threads);
   void (*solve_layer)(const Factors& call, const Threads& threads);
   void (*squash)(const Squashing& call, const Threads& threads);
   void (*multiply_batch)(const Product& product, const Threads& threads);

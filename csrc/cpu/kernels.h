@@ -4,13 +4,18 @@
 
 #include "convolution/kernels.h"
 #include "layer/solve.h"
-#include "routing/solve.h"
+#include "routing/maps.h"
 #include "squash.h"
 
 namespace capsroute::CAPSROUTE_SET {
 
-const Kernels kKernels{
-    CAPSROUTE_VECTOR_BYTES,      route_inputs_in_lanes, route_samples_in_lanes, solve_layer, squash,
-    convolution::multiply_batch, convolution::transform};
+const Kernels kKernels{CAPSROUTE_VECTOR_BYTES,
+                       route_inputs_in_lanes,
+                       route_samples_in_lanes,
+                       route_map,
+                       solve_layer,
+                       squash,
+                       convolution::multiply_batch,
+                       convolution::transform};
 
 }  // namespace capsroute::CAPSROUTE_SET

@@ -113,13 +113,15 @@ class SquashRun {
   // Across vectors, the elements that go through one pack before the next pack is taken.
   static constexpr int64_t kRunOfElements = 8;
 
-  // Calls use(width) with the widest pack that fits in a vector.
+  // Calls use(width, D) with the widest pack that fits in a vector. Where one pack is the whole
+  // vector, D is a constant, and the loops along it vanish.
   template <int kWidth = kLanes<Real>, typename Use>
   CAPSROUTE_INLINE void with_widest(const Use& use) const {
     if constexpr (kWidth > 2) {
       if (D_ < kWidth) return with_widest<kWidth / 2>(use);
     }
-    use(std::integral_constant<int, kWidth>());
+    constexpr std::integral_constant<int, kWidth> width;
+    D_ == kWidth ? use(width, width) : use(width, int64_t{D_});
   }
 
   // Calls visit(width, k, first, end) for packs across the vectors, and runs of their elements.
@@ -137,7 +139,7 @@ class SquashRun {
   template <typename Visit>
   CAPSROUTE_INLINE void each(const Visit visit) const {
     if constexpr (kRows) {
-      with_widest([=, count = count_, D = D_](auto width) {
+      with_widest([=, count = count_](auto width, auto D) {
         for (int64_t k = 0; k < count; ++k) {
           for (int64_t d = 0; d < D - width; d += width) visit(Place<width()>{k, d});
           visit(Place<width()>{k, D - width});
@@ -154,7 +156,7 @@ class SquashRun {
   template <typename Term>
   CAPSROUTE_INLINE void sum(Real* sums, const Term term) const {
     if constexpr (kRows) {
-      with_widest([=, count = count_, D = D_](auto width) {
+      with_widest([=, count = count_](auto width, auto D) {
         using V = Pack<Real, width()>;
         V lane{};
         for (int l = 0; l < width; ++l) lane[l] = l;

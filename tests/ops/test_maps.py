@@ -38,7 +38,7 @@ def call_of(case, **keywords):
 
 
 def use_parts_of(monkeypatch, size):
-    monkeypatch.setattr(spatial, "PART_BYTES", (size, size))
+    monkeypatch.setattr(spatial, "PART_BYTES", size)
     monkeypatch.setattr(conv, "PART_BYTES", size)
 
 
@@ -99,6 +99,28 @@ def test_random_cases(fused, monkeypatch):
 def test_small_parts(fused, case, part_bytes, monkeypatch):
     use_parts_of(monkeypatch, part_bytes)
     verify(fused, case)
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda u: u,
+        lambda u: u[..., 1:-1, ::2],
+        lambda u: u.transpose(-1, -2),
+        lambda u: u.movedim(3, -1).contiguous().movedim(-1, 3),
+        lambda u: u[:1, :, :1].expand(u.shape),
+    ],
+    ids=["first", "cropped", "transposed", "D last", "expanded"],
+)
+def test_a_map_of_several_slabs_in_any_layout(device, arrange, set_threads):
+    case = MapCase(Case((3, 5, 2, 7), options=("bias", "cosine")), (13, 19))
+    tensors = case.tensors(device)
+    tensors["votes"] = arrange(tensors["votes"])
+    tensors["grad_v"] = tensors["votes"][:, 0].cos()
+    results = check.run(tensors, **case.keywords())
+    assert max(check.Expected(tensors, **case.keywords()).shares(results).values()) <= 1
+    set_threads(3)
+    assert torch.equal(check.run(tensors, **case.keywords())["grad_votes"], results["grad_votes"])
 
 
 def test_windows_that_see_only_padding(fused, monkeypatch):
