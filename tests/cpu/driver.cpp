@@ -114,6 +114,30 @@ Results route(Problem p, int64_t E, int seed, const Kernels& kernels, int thread
           widened(grad_logits), widened(grad_query), widened(grad_x),     widened(grad_weight)};
 }
 
+// Forward and backward on a channels-first map, with 2 × B × 3 positions.
+template <typename T>
+Results route_map(Problem p, int seed, const Kernels& kernels, int threads) {
+  using Real = wide::RealOf<T>;
+  std::mt19937 random(seed);
+  const int64_t plane = 3 * p.B, size = p.J * p.D;
+  const auto array = [&](std::vector<T>& numbers, int64_t inputs) -> MapProblem::Array {
+    return {{numbers.data(), {size * plane, p.D * plane, plane}}, {inputs * size * plane, 3, 1, 0}};
+  };
+  p.B = 2 * plane, p.r = 1 + random() % 3, p.agreement = Agreement(random() % 3);
+  auto votes = random_array<T>(p.B * p.I * size, random),
+       grad_v = random_array<T>(p.B * size, random);
+  std::vector<T> v(grad_v.size()), grad_votes(votes.size());
+  std::vector<Real> sums(p.r * v.size()), grad_bias(v.size());
+  p.outputs = v.data(), p.sums = sums.data(), p.grad_bias = grad_bias.data();
+  MapProblem map{
+      p, {2, plane / 3, 3, 1}, array(votes, p.I), array(grad_v, 1), array(grad_votes, p.I)};
+  for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
+    map.routing.pass = pass;
+    kernels.route_map(map, Threads{threads, launch});
+  }
+  return {widened(v), widened(grad_votes), widened(grad_bias)};
+}
+
 // Squash both ways on [B, I, D], stored with D last or first. One vector is zero.
 template <typename T>
 Results squash(const Problem& p, int seed, const Kernels& kernels, int threads) {
@@ -227,6 +251,9 @@ int count_faults(Dtype dtype, double tolerance) {
         return squash<T>(p, seed, kernels, threads);
       });
     }
+    faults += count_wrong_builds(seed, tolerance, [&](const Kernels& kernels, int threads) {
+      return route_map<T>(p, seed, kernels, threads);
+    });
   }
   return faults;
 }

@@ -84,6 +84,12 @@ class MapRouter {
       for (int64_t i = 0, at = position - positions.begin; i < inputs; ++i) {
         for (int64_t j = 0; j < p_.J; ++j, at += p_.D * pitch_) {
           T* const vote = start + i * array.stride[0] + j * array.stride[1];
+          // The runs are too short for the processor to fetch the next vote's by itself.
+          for (int64_t d = 0; step == 1 && d < p_.D; ++d) {
+            const int64_t next = (array.stride[1] + d * array.stride[2]) * int64_t(sizeof(T));
+            for (int64_t k = 0; k < count * int64_t(sizeof(T)); k += kCacheLine)
+              fetch<2>(vote, next + k);
+          }
           visit(Matrix<T>{vote, array.stride[2], step}, at, count);
         }
       }
