@@ -41,7 +41,7 @@ def check_same_device(first: Tensor, *others: Tensor | None) -> None:
 class Backend:
     """A kind of device that has no kernels, such as "mps"."""
 
-    # Whether the layer takes its own kernels without a race, for all but a few samples.
+    # Whether the layer takes its own kernels without a race, unless its sizes are against them.
     fuses_layer = False
     # Whether it has the CUDA module's operators, some of which are methods that must win a race.
     is_gpu = False

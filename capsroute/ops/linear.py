@@ -121,20 +121,21 @@ _SHARED_ON_A_GPU = methods.Choice(
 )
 
 
-def _has_few_samples(options: Options, x: Tensor, weight: Tensor) -> bool:
-    """Whether torch's products beat the CPU's kernels. The limits were measured."""
+def _products_are_faster(options: Options, x: Tensor, weight: Tensor) -> bool:
+    """Whether torch's products beat the CPU's kernels. The limits are fitted to AVX2 timings."""
     (B, I, E), (matrices, J, D, _) = x.shape, weight.shape
     if matrices == 1 and options.agreement != COSINE:
-        # The kernel that takes one sample at a time must copy rows that are not whole vectors.
-        return J * D * E > 50_000 and (128 if E % 16 and B <= 4 else 32) >= B * I
-    # A lane is a sample, so a few samples cost as much as a whole vector of them.
-    half_empty = J * D >= 4096 and B <= 24 and (B <= 8 or B > 16)
-    return I * J * D * E > 50_000 and (B <= 4 or half_empty)
+        # Without votes, the weight still meets each sample twice an iteration.
+        return J * D * E > 20_000 and E >= 64 and I <= 16
+    # A lane is a sample, so a few samples cost as much as a whole vector of them, and each number
+    # of the weight is loaded for only one multiply-add.
+    few = (4 if E >= 16 else 2) >= B or (B <= 24 and J * D >= 4096 and E >= 8)
+    return I * J * D * E > 200_000 and (few or E >= 40)
 
 
 def operation_for(options: Options, x: Tensor, weight: Tensor) -> Operation:
     """The one that another operator should call, since it cannot hold a race."""
-    in_kernel = BACKENDS[kind_of(x)].fuses_layer and not _has_few_samples(options, x, weight)
+    in_kernel = BACKENDS[kind_of(x)].fuses_layer and not _products_are_faster(options, x, weight)
     return LINEAR if in_kernel else MICROBATCHES
 
 
@@ -143,8 +144,8 @@ def _fused(options: Options, x: Tensor, weight: Tensor) -> Tensors:
         # These votes are only one row for each input.
         return routing.route_fused(options, _all_votes(options, x, weight))
     if BACKENDS[kind_of(x)].fuses_layer:
-        few = _has_few_samples(options, x, weight)
-        return _unrounded(_by_products if few else _in_the_kernel, options, x, weight)
+        method = _by_products if _products_are_faster(options, x, weight) else _in_the_kernel
+        return _unrounded(method, options, x, weight)
     by_steps = without_votes.is_less_work(options, x, weight)
     choice = _SHARED_ON_A_GPU if by_steps else _ON_A_GPU
     method = choice.established
