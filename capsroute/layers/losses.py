@@ -1,5 +1,7 @@
 """The margin loss, and the labels that it and the decoder take."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -55,15 +57,18 @@ class MarginLoss(nn.Module):
         m_minus: float = 0.1,
         lambda_: float = 0.5,
         *,
-        weight: Tensor | None = None,
+        weight: Tensor | Sequence[float] | None = None,
         reduction: str = "mean",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         if reduction not in ("mean", "sum", "none"):
             raise ValueError(f'reduction must be "mean", "sum" or "none", got {reduction!r}')
         self.m_plus, self.m_minus, self.lambda_ = m_plus, m_minus, lambda_
         self.reduction = reduction
-        self.register_buffer("weight", weight)
+        given = None if weight is None else torch.as_tensor(weight, dtype=dtype, device=device)
+        self.register_buffer("weight", given)
 
     def forward(self, capsules: Tensor, labels: Tensor) -> Tensor:
         """Take capsules [B, J, D], and class indices [B] or one- or multi-hot labels [B, J]."""

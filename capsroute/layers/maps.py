@@ -1,6 +1,7 @@
 """The layers that route on maps, from [B, in_types, in_dim, *S] to [B, out_types, out_dim, *S'].
 
-An integer `kernel_size` means two sides. The `options` are those of `CapsuleLinear`.
+An integer `kernel_size` means two sides. The `options` are those of `CapsuleLinear`, but for
+`share_weights`.
 """
 
 import math
@@ -13,7 +14,7 @@ from ..ops import maps
 from ..ops.conv import capsule_conv
 from ..ops.spatial import spatial_routing
 from ..ops.tracing import fx_leaf
-from ..ops.windows import Sizes, for_each_side
+from ..ops.windows import Side, Sizes, for_each_side, result_sides
 from .routing import RoutingLayer
 
 Moves = dict[str, Any]
@@ -51,9 +52,10 @@ class CapsuleConv(RoutingLayer):
         kernel, moves = _window(kernel_size, stride, padding, dilation)
         shape = (*kernel, in_types, out_types, out_dim, in_dim)
         super().__init__(shape, math.prod(kernel) * in_types, out_types, out_dim, r, **options)
-        self.moves = moves
+        self.moves, self.sizes = moves, (in_types, in_dim, len(kernel))
 
     def forward(self, x: Tensor) -> Tensor:
+        x = _checked(x, *self.sizes)
         return capsule_conv(x, self.weight, self.r, bias=self.bias, **self.moves, **self.options)
 
 
@@ -94,6 +96,14 @@ class SlimCapsuleConv(RoutingLayer):
 
 
 @fx_leaf
+def _checked(x: Tensor, T: int, E: int, sides: int) -> Tensor:
+    maps.check_map("x", x, "B, T, E")
+    if x.dim() != sides + 3 or x.shape[1] != T or x.shape[2] != E:
+        raise ValueError(f"x must be [B, {T}, {E}, *S] with {sides} sides, got {list(x.shape)}")
+    return x
+
+
+@fx_leaf
 def _votes(
     x: Tensor,
     weight: Tensor,
@@ -103,10 +113,13 @@ def _votes(
     **moves: tuple[int, ...],
 ) -> Tensor:
     """One convolution with a group for each type, so that a position's votes lie together."""
-    maps.check_map("x", x, "B, T, E")
     (T, E), sides = inputs, weight.dim() - 3
-    if x.dim() != sides + 3 or x.shape[1:3] != inputs:
-        raise ValueError(f"x must be [B, {T}, {E}, *S] with {sides} sides, got {list(x.shape)}")
+    _checked(x, T, E, sides)
+    window = list(map(Side, weight.shape[3:], *moves.values()))
+    counts = result_sides(window, x.shape[3:], transposed)
+    if any(size == 0 for size in x.shape[3:]):
+        # Torch's convolutions refuse an empty side. The sums are 0, and join the graph.
+        return (x.sum() * weight.sum()).expand(x.shape[0], T, *outputs, *counts)
     channels_last = maps.positions_first(x.flatten(1, 2), sides).contiguous()
     convolve = getattr(torch, f"conv{'_transpose' if transposed else ''}{sides}d")
     grouped = weight.expand(T, *weight.shape[1:]).flatten(0, 1)

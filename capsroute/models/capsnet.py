@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..layers.capsules import CapsuleLinear, PrimaryCaps
@@ -37,6 +38,8 @@ class CapsNet(CapsuleClassifier):
         std: float = SPREAD,
         init_std: float | None = 0.01,
         backend: BackendName = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
         super().__init__(image_shape, mean, std, backend)
@@ -60,6 +63,7 @@ class CapsNet(CapsuleClassifier):
             **options,
         )
         self.decoder = Decoder(classes, CLASS_DIM, self.image_shape)
+        self.to(device=device, dtype=dtype)
 
     def _voters(self, images: Tensor) -> Tensor:
         return self.primary(self.features(self._prepared(images)))

@@ -1,6 +1,7 @@
 """What the capsule models share: class capsules, a decoder, their loss and their figures."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -53,7 +54,7 @@ class CapsuleClassifier(Classifier):
         backend: BackendName,
     ) -> None:
         super().__init__()
-        self.image_shape, self.backend = tuple(image_shape), backend
+        self.image_shape, self.backend = tuple(map(operator.index, image_shape)), backend
         if len(image_shape) != 3 or min(image_shape[1:]) < self.SMALLEST_SIDE:
             raise ValueError(
                 f"image_shape must be (channels, height, width) with sides of at least"

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..layers.capsules import CapsuleLinear, PrimaryCaps
@@ -62,6 +63,8 @@ class ConvCapsNet(CapsuleClassifier):
         mean: Sequence[float] | None = None,
         std: float = SPREAD,
         backend: BackendName = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
         super().__init__(image_shape, mean, std, backend)
@@ -85,6 +88,7 @@ class ConvCapsNet(CapsuleClassifier):
             _TYPES, _HIGH_DIM, classes, CLASS_DIM, init_std=_CLASS_STD, **options
         )
         self.decoder = Decoder(classes, CLASS_DIM, self.image_shape)
+        self.to(device=device, dtype=dtype)
 
     def _voters(self, images: Tensor) -> Tensor:
         top = self.hierarchy(self.primary(self.features(self._prepared(images))))

@@ -33,8 +33,7 @@ ConvOptions: Any = cast(Any, NamedTuple)("ConvOptions", list(_FIELDS.items()))
 def _unpack(given: ConvOptions, x: Tensor, weight: Tensor) -> tuple[Options, list[Side], list[int]]:
     """The routing options, the window's moves, and the output's positions [B, *S']."""
     sides = list(map(Side, weight.shape[:-4], given.stride, given.padding, given.dilation))
-    counts = [max(side.windows(size), 0) for side, size in zip(sides, x.shape[1:-2], strict=True)]
-    return Options(*given[3:]), sides, [x.shape[0], *counts]
+    return Options(*given[3:]), sides, [x.shape[0], *windows.result_sides(sides, x.shape[1:-2])]
 
 
 def _plain(given: ConvOptions, x: Tensor, weight: Tensor) -> Tensors:
@@ -186,13 +185,7 @@ def capsule_conv(
         squash=squash,
     )
     given = ConvOptions(*moves, *options)
-    _, sides, positions = _unpack(given, x, weight)
-    for side, size in zip(sides, x.shape[1:-2], strict=True):
-        if size > 0 and side.windows(size) < 1:
-            raise ValueError(
-                f"x has a side of {size}, which with its padding is shorter than the window's"
-                f" {side.reach(1)}"
-            )
+    positions = _unpack(given, x, weight)[2]
     if is_fused(backend, x.device, (math.prod(positions), math.prod(inputs), J, D)) and E > 0:
         (v,) = CONV.fused(given, x, weight.contiguous())
     else:

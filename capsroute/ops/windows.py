@@ -38,6 +38,22 @@ class Side(NamedTuple):
         return (size + 2 * self.padding - self.reach(1)) // self.stride + 1
 
 
+def result_sides(
+    sides: Sequence[Side], sizes: Sequence[int], transposed: bool = False
+) -> list[int]:
+    """Those of a convolution of a map `x` with these sizes. Only an empty side may have no room."""
+    counts = []
+    for side, size in zip(sides, sizes, strict=True):
+        count = side.reach(size) - 2 * side.padding if transposed else side.windows(size)
+        if size > 0 and count < 1:
+            raise ValueError(
+                f"x has a side of {size}, which leaves no position for a window of {side.reach(1)}"
+                f" with a padding of {side.padding}"
+            )
+        counts.append(max(count, 0))
+    return counts
+
+
 def taps(padded: Tensor, sides: Sequence[Side], counts: Sequence[int]) -> Iterator[Tensor]:
     """For each place in the kernel, a view [B, *counts, T, E] of what the windows see there."""
     for place in itertools.product(*(range(side.kernel) for side in sides)):

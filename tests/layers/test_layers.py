@@ -116,10 +116,10 @@ def test_margin_loss_rejects_a_label_out_of_range(label):
 
 def test_margin_loss_weighs_classes_and_reduces(device):
     capsules = torch.tensor([[[0.5], [0.3]], [[0.2], [0.9]]], device=device)
-    labels, weight = torch.tensor([0, 1], device=device), torch.tensor([2.0, 3.0])
+    labels, weight = torch.tensor([0, 1], device=device), [2.0, 3.0]
     each = torch.tensor([2 * 0.4**2 + 3 * 0.5 * 0.2**2, 2 * 0.5 * 0.1**2], device=device)
     for reduction, wanted in dict(none=each, sum=each.sum(), mean=each.mean()).items():
-        loss = MarginLoss(weight=weight, reduction=reduction).to(device)
+        loss = MarginLoss(weight=weight, reduction=reduction, device=device)
         torch.testing.assert_close(loss(capsules, labels), wanted)
     with pytest.raises(ValueError, match=r"^reduction"):
         MarginLoss(reduction="batchmean")

@@ -1,12 +1,15 @@
 """The modules that work on maps."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from capsroute import (
+    CapsNet,
     CapsuleConv,
     CapsuleLinear,
+    ConvCapsNet,
     Decoder,
     PrimaryCaps,
     SlimCapsuleConv,
@@ -72,8 +75,19 @@ def test_a_bad_argument_is_named(kind):
     for name, value in dict(kernel_size=(1, 1, 1, 1), stride=0, padding=(1,), sofmax=1).items():
         with pytest.raises((TypeError, ValueError), match=name):
             kind(3, 4, 5, 6, **{"kernel_size": 3, name: value})
-    with pytest.raises(ValueError, match=r"x .*\[2, 4, 3, 5, 5\]"):
-        kind(3, 4, 5, 6, 3)(torch.ones(2, 4, 3, 5, 5))
+    with pytest.raises(ValueError, match=r"^x must be \[B, 3, 4, \*S\] with 2 sides"):
+        kind(3, 4, 5, 6, 3)(torch.ones(3, 4, 5, 5))
+    with pytest.raises(ValueError, match=r"^x has a side of 5"):
+        kind(3, 4, 5, 6, 7)(torch.ones(2, 3, 4, 5, 5))
+
+
+@pytest.mark.parametrize("kind", [CapsuleConv, SlimCapsuleConv])
+def test_an_empty_side_gives_an_empty_map(kind):
+    layer = kind(3, 4, 5, 6, 3)
+    v = layer(torch.ones(2, 3, 4, 5, 0))
+    v.sum().backward()
+    assert v.shape == (2, 5, 6, 3, 0)
+    assert not layer.weight.grad.any()
 
 
 def test_a_primary_map_holds_the_flat_capsules(seeded):
@@ -92,6 +106,8 @@ def test_a_primary_map_holds_the_flat_capsules(seeded):
         (SlimCapsuleConv, (3, 4, 5, 6, 3)),
         (PrimaryCaps, ()),
         (Decoder, ()),
+        (CapsNet, ()),
+        (ConvCapsNet, (np.array([1, 8, 8]),)),
     ],
 )
 def test_modules_take_a_device_and_a_dtype(kind, sizes):
