@@ -144,8 +144,8 @@ def _fused(options: Options, x: Tensor, weight: Tensor) -> Tensors:
         # These votes are only one row for each input.
         return routing.route_fused(options, _all_votes(options, x, weight))
     if BACKENDS[kind_of(x)].fuses_layer:
-        method = _by_products if _products_are_faster(options, x, weight) else _in_the_kernel
-        return _unrounded(method, options, x, weight)
+        way = _by_products if _products_are_faster(options, x, weight) else _in_the_kernel
+        return _unrounded(way, options, x, weight)
     by_steps = without_votes.is_less_work(options, x, weight)
     choice = _SHARED_ON_A_GPU if by_steps else _ON_A_GPU
     method = choice.established
