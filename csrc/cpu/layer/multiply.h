@@ -45,10 +45,10 @@ __attribute__((noinline)) void multiply(int64_t M, int64_t K, Matrix<const Real>
 
 // c becomes, or gains, the sum over the lanes of g[m] x[e], for M rows of half a vector. Two
 // samples go in each multiply-add, so that it is a whole vector.
-__attribute__((noinline)) inline void multiply_in_pairs(int64_t M, const Vector<float>* g,
-                                                        const Vector<float>* x, Matrix<float> c,
-                                                        bool adds) {
-  using V = Vector<float>;
+template <typename V, typename Real>
+__attribute__((noinline)) void multiply_in_pairs(int64_t M, const V* g, const V* x, Matrix<Real> c,
+                                                 bool adds) {
+  static_assert(std::is_same_v<Real, float>);
   constexpr int kWidth = kLanes<float>, kHalf = kWidth / 2;
   using Pairs = Pack<uint64_t, kHalf>;
   using Half = Pack<float, kHalf>;
@@ -109,7 +109,9 @@ __attribute__((noinline)) void add_outer_products(int64_t M, int64_t E, int samp
     const int64_t rows = std::min(together, M - m);
     for_packs<kWidth>(0, E, [&](auto width, int64_t e) {
       if constexpr (std::is_same_v<Real, float> && width() == kWidth / 2) {
-        if (samples > kWidth / 2) return multiply_in_pairs(rows, g + m, x + e, {to + e, E}, adds);
+        if (samples > kWidth / 2) {
+          return multiply_in_pairs(rows, g + m, x + e, Matrix<Real>{to + e, E}, adds);
+        }
       }
       const Stream next{to, kStrip * width() * int64_t(sizeof(Real)) / samples,
                         (E + e) * rows * int64_t(sizeof(Real))};

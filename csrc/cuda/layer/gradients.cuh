@@ -59,7 +59,7 @@ CAPSROUTE_DEVICE void add_vote_gradients(const Job& job, const InputPair& inputs
 
 // A thread has one sample and one pair of inputs, and goes over the outputs.
 template <int kQuads, int kInputQuads>
-CAPSROUTE_KERNEL_FOR(kGradientThreads, kInputQuads == 2 ? 5 : 1)
+CAPSROUTE_KERNEL_FOR(kGradientThreads, kInputQuads == 2 ? 4 : 1)
 void grad_x_kernel(CAPSROUTE_ARGUMENT const Job job) {
   const Problem& p = job.routing;
   const int thread = grid_index<kGradientThreads>(), sample = thread % job.plan.samples;
