@@ -24,7 +24,7 @@ LONGEST_LOOPS = {
     Variant("backward", "narrow", False, 16): [524, 772],
     Variant("backward", "wide", False, 16): [683, 913],
     Variant("forward", "narrow", True, 16): [600],
-    Variant("forward", "wide", True, 16): [650],
+    Variant("forward", "wide", True, 16): [600],
     Variant("backward", "narrow", True, 16): [750, 1150],
     Variant("backward", "wide", True, 16): [750, 1300],
 }

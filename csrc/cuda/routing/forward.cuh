@@ -50,6 +50,7 @@ CAPSROUTE_DEVICE void forward(const Job& job) {
         const auto it = router.iteration(t);
         typename K::Slice sums{};
         auto* const couplings = router.template first_route<typename K::T>(p.couplings);
+        const bool stores = K::kOptions && opaque(int{last && p.couplings});
         router.pipeline.sweep(
             last,
             [&] {
@@ -57,7 +58,7 @@ CAPSROUTE_DEVICE void forward(const Job& job) {
               const auto routes = router.routes(votes, it);
               CAPSROUTE_UNROLL
               for (int n = 0; n < kRows; ++n) sums.add(routes.c[n], votes.u[n]);
-              if (last && K::given(p.couplings)) router.store_routes(couplings, routes.c);
+              if (stores) router.store_routes(couplings, routes.c);
             },
             [&](bool first) { router.reduction.contribute(sums, first); });
       });

@@ -47,7 +47,7 @@ class Rows {
       if (CAPSROUTE_RARELY(shift)) {
         CAPSROUTE_UNROLL
         for (int n = 0; n < kRows; ++n) top[n] = scores.b[n];
-        reduce<0>(top, false, [](Real x, Real y) { return std::fmax(x, y); });
+        reduce<0>(top, std::false_type(), [](Real x, Real y) { return std::fmax(x, y); });
         const Real lowest = sizeof(Real) == 4 ? Real(-FLT_MAX) : Real(-DBL_MAX);
         CAPSROUTE_UNROLL
         for (int n = 0; n < kRows; ++n) {
@@ -81,8 +81,8 @@ class Rows {
 
   // Combines one lane's values from each vote in the row, and gives all its lanes the result. For
   // wide rows it returns whether any thread of the block has its `flag` set.
-  template <int kLevels, int kCount, typename Combine>
-  CAPSROUTE_DEVICE bool reduce(Real (&values)[kCount], bool flag, Combine combine) {
+  template <int kLevels, int kCount, typename Flag, typename Combine>
+  CAPSROUTE_DEVICE bool reduce(Real (&values)[kCount], Flag flag, Combine combine) {
     const Plan& plan = map_.job.plan;
     const int position = map_.column - map_.first_column;
     const int span = map_.wide() ? kWarp : plan.row_lanes;
@@ -105,7 +105,12 @@ class Rows {
     CAPSROUTE_UNROLL
     for (int k = 0; k < kCount; ++k) quad.x[k] = values[k];
     if (lane_index() == 0) warps[2 * map_.warp] = quad;
-    flag = block_any(flag);
+    bool any = false;
+    if constexpr (std::is_same_v<Flag, bool>) {
+      any = block_any(flag);
+    } else {
+      block_sync();
+    }
     const Quad<Real>* const row = warps + 2 * map_.bundle * plan.warps_per_row;
     quad = row[0];
     CAPSROUTE_KEEP_LOOP
@@ -116,7 +121,7 @@ class Rows {
     }
     CAPSROUTE_UNROLL
     for (int k = 0; k < kCount; ++k) values[k] = quad.x[k];
-    return flag;
+    return any;
   }
 
   const ThreadMap<K>& map_;
