@@ -47,6 +47,12 @@ def test_random_cases(kernel):
     verify()
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_cosine_of_votes_on_a_line_passes_no_gradient(kernel, seed):
+    options = ("inputs", "couplings", "cosine")
+    kernel.verify_case(Case((1, 2, 1, 1), r=2, scale=0.3, options=options, seed=seed))
+
+
 def test_random_strides_of_every_tensor(kernel):
     @settings(max_examples=100)
     @given(cases(2_000), st.randoms(use_true_random=True))

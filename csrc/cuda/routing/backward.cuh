@@ -96,6 +96,8 @@ CAPSROUTE_DEVICE void write_step(Router<K>& router, const GradientWriter<K>& wri
   const Votes<K> votes = router.reader().read();
   typename K::Slice grad_u[kRows] = {};
   Real grad_b[kRows] = {}, along[kRows] = {};  // the latter is <k, w>
+  // On a line k is 1 or -1. Its gradient is 0, where the terms would leave their roundings.
+  const bool reaches_keys = !p.detach && (K::kFast || p.D > 1 || !router.reader().cosine());
   CAPSROUTE_KEEP_LOOP
   for (int t = earliest; t < p.r; ++t) {
     const auto it = router.iteration(t);
@@ -104,7 +106,7 @@ CAPSROUTE_DEVICE void write_step(Router<K>& router, const GradientWriter<K>& wri
       CAPSROUTE_UNROLL
       for (int n = 0; n < kRows; ++n) grad_u[n].add(routes.c[n], it.gs);
     }
-    if (!p.detach && router.has_V(t)) {
+    if (reaches_keys && router.has_V(t)) {
       // Only the leanest kernel has the registers to hold V through the softmax.
       const auto V = K::kNarrow && !K::kOptions ? it.V : router.map.slice_of(router.V(opaque(t)));
       CAPSROUTE_UNROLL
