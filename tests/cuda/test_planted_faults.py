@@ -45,6 +45,12 @@ FAULTS = {
             "<= Index(sweep.rows)",
             path("ragged step", "options"),
         ),
+        "a word past the mask's end": (
+            "routing/stage.cuh",
+            "wanted & (uint32_t(word) == array.cut_word)",
+            "false",
+            path("one warp", "options"),
+        ),
         "one copy not awaited": (
             "routing/pipeline.cuh",
             "wait_for_copies<1>",

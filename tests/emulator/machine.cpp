@@ -13,6 +13,7 @@
 #include <numeric>
 #include <queue>
 #include <random>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -53,6 +54,8 @@ struct Block {
         warps(grid.threads / kWarp),
         running(grid.threads) {}
 };
+
+std::set<uintptr_t> array_ends;  // of every Guarded
 
 struct Copy {
   void* to;
@@ -204,9 +207,13 @@ Guarded::Guarded(size_t bytes, size_t misalignment) : bytes_(bytes) {
   mprotect(map_ + kPage, mapped_ - 2 * kPage, PROT_READ | PROT_WRITE);
   std::memset(map_ + kPage, kPoison, mapped_ - 2 * kPage);
   data_ = map_ + mapped_ - kPage - padded + misalignment;
+  array_ends.insert(uintptr_t(data_ + bytes_));
 }
 
-Guarded::~Guarded() { munmap(map_, mapped_); }
+Guarded::~Guarded() {
+  array_ends.erase(uintptr_t(data_ + bytes_));
+  munmap(map_, mapped_);
+}
 
 bool Guarded::intact() const {
   const auto poisoned = [](char byte) { return byte == kPoison; };
@@ -263,6 +270,9 @@ const void* in_peer(const void* address, int rank) {
 void start_copy(void* shared, const void* source, int bytes, int read) {
   shared_offset(shared, bytes);
   machine().require((uintptr_t(shared) | uintptr_t(source)) % bytes == 0, "a misaligned copy");
+  const auto end = array_ends.upper_bound(uintptr_t(source));
+  machine().require(end == array_ends.end() || uintptr_t(source) + read <= *end,
+                    "a copy reads past the end of an array");
   // On a GPU it may land at any moment until its wait, so nothing there can be trusted meanwhile.
   std::memset(shared, kPoison, bytes);
   self().copies.back().push_back({shared, source, bytes, read});

@@ -81,11 +81,6 @@ void copy_async(Word* shared, const Word* source, bool wanted, bool active = tru
   if (active) emulator::start_copy(shared, source, sizeof(Word), wanted ? sizeof(Word) : 0);
 }
 
-template <typename Word>
-void copy_part_async(Word* shared, const Word* source, int bytes) {
-  emulator::start_copy(shared, source, sizeof(Word), bytes);
-}
-
 template <typename T>
 T* in_device_memory(T* address) {
   return address;

@@ -129,26 +129,6 @@ CAPSROUTE_DEVICE void copy_async(Word* shared, const Word* source, bool wanted,
   if (active) *shared = wanted ? *source : Word{};
 }
 
-// The same for a Word of 4 or 8 bytes, of which only the first `bytes` are read. The rest is zero.
-template <typename Word>
-CAPSROUTE_DEVICE void copy_part_async(Word* shared, const Word* source, int bytes) {
-#if __CUDA_ARCH__ >= 800
-  const unsigned address = __cvta_generic_to_shared(shared);
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(source),
-               "r"(bytes), "n"(sizeof(Word))
-               : "memory");
-#else
-  if (bytes == sizeof(Word)) {
-    *shared = *source;
-    return;
-  }
-#pragma unroll
-  for (int k = 0; k < int(sizeof(Word)); ++k) {
-    reinterpret_cast<char*>(shared)[k] = k < bytes ? reinterpret_cast<const char*>(source)[k] : 0;
-  }
-#endif
-}
-
 // Tells the compiler where an opaque pointer points.
 template <typename T>
 CAPSROUTE_DEVICE T* in_device_memory(T* address) {

@@ -244,11 +244,13 @@ class Transfer {
 
 // A step's logits, mask and gradient of the couplings. After the votes, a stage has a word of each
 // for each of a thread's rows. Copies move whole words, so an element of one or two bytes comes in
-// the aligned word that holds it, cut off after its last byte.
+// the aligned word that holds it, unless the array ends within that word.
 template <typename K>
 class SideLayout {
   using Offset = typename K::Offset;
   using Slot = Word<sizeof(typename K::Real)>;
+  // The bytes in an element that is only part of a word: the mask's, or a half's.
+  static constexpr int kLongestPart = K::kBackward && sizeof(typename K::T) == 2 ? 2 : 1;
 
  public:
   CAPSROUTE_DEVICE explicit SideLayout(const ThreadMap<K>& map)
@@ -260,13 +262,22 @@ class SideLayout {
     CAPSROUTE_KEEP_LOOP
     for (int side = 0; side < map_.job.sides.count; ++side, stage += map_.job.plan.side_bytes) {
       const Sides::Array& array = map_.job.sides.arrays[side];
+      const uintptr_t first = address(array.bytes, 1, sample, step, 0);
+      const Offset between = map_.job.plan.groups * Offset(array.bytes.stride[1]);
       CAPSROUTE_UNROLL
       for (int n = 0; n < kRows; ++n) {
-        const uintptr_t element = address(array.bytes, 1, sample, step, n);
-        const int before = element % sizeof(Slot);
-        copy_part_async(at_shared<Slot>(slot(stage, n)),
-                        reinterpret_cast<const Slot*>(element - before),
-                        map_.has_row(step, n) ? before + array.size : 0);
+        const uintptr_t element = first + n * between;
+        const uintptr_t word = element & -sizeof(Slot);
+        const bool wanted = map_.has_row(step, n);
+        const bool cut = wanted & (uint32_t(word) == array.cut_word);
+        copy_async(at_shared<Slot>(slot(stage, n)), reinterpret_cast<const Slot*>(word), wanted,
+                   !cut);
+        CAPSROUTE_UNROLL
+        for (int k = 0; k < kLongestPart; ++k) {
+          const char* const from = in_device_memory(reinterpret_cast<const char*>(element) + k);
+          const int to = (slot(stage, n) | element % sizeof(Slot)) + k;
+          if (cut && (k == 0 || k < array.size)) *at_shared<char>(to) = *from;
+        }
       }
     }
   }
@@ -286,7 +297,7 @@ class SideLayout {
   }
 
   // For strides that count units of `size` bytes.
-  CAPSROUTE_DEVICE uintptr_t address(const Strided<3>& array, int size, int64_t sample, int step,
+  CAPSROUTE_DEVICE uintptr_t address(const Strided<3>& array, int size, Offset sample, int step,
                                      int n) const {
     const Offset input = map_.first_row() + map_.row(step, n);
     const Offset route = input * Offset(array.stride[1]) + map_.capsule() * Offset(array.stride[2]);
