@@ -87,7 +87,10 @@ def test_a_kernel_that_runs_out_of_memory_gets_one_line(fused, capfd, monkeypatc
     votes = torch.ones(1, device=fused.device).expand(2**50, 1, 4, 1)
     monkeypatch.setitem(cli.COMMANDS, "info", lambda *_: dynamic_routing(votes))
     assert main(["info"]) == 2
-    assert capfd.readouterr().err == "capsroute: out of memory; try a smaller shape or batch\n"
+    *before, line = capfd.readouterr().err.splitlines()
+    assert line == "capsroute: out of memory; try a smaller shape or batch"
+    # An older torch itself logs every error that crosses its C interface.
+    assert not before or (torch.__version__ < "2.13" and "Exception in aoti_torch" in before[0])
 
 
 @pytest.mark.parametrize("start", ["-m capsroute", "capsroute"])

@@ -6,6 +6,7 @@ import torch
 from harness import operators_run
 from torch import nn
 
+from benchmarks import plain_layers
 from capsroute import CapsNet, CapsuleLinear, MarginLoss, PrimaryCaps
 from capsroute.training.loop import Step, make_optimizer, objective_of
 from capsroute.training.precision import Precision
@@ -21,6 +22,8 @@ def losses(backend, device, dtype, channels):
         # conv2d is very slow in these dtypes on a CPU.
         model.features[0] = nn.Conv2d(1, channels, 9)
         model.primary = PrimaryCaps(channels, backend=backend)
+    if backend == "reference":
+        model.loss = plain_layers.loss
     model.to(device)
     if dtype == torch.float64:
         model, images = model.double(), images.double()
