@@ -34,7 +34,7 @@
 #define CAPSROUTE_BEGIN_TARGET(features) CAPSROUTE_PRAGMA(GCC target(features))
 #define CAPSROUTE_END_TARGET
 #endif
-#define CAPSROUTE_UNROLL CAPSROUTE_PRAGMA(GCC unroll 16)
+#define CAPSROUTE_UNROLL CAPSROUTE_PRAGMA(GCC unroll 32)
 
 namespace capsroute {
 

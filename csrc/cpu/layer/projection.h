@@ -50,7 +50,7 @@ class Projection : public StoredForm<Real> {
     fill(to, outputs.J * vectors_, V{});
     each_tile([&](int64_t k, const InputTile<Real>& tile) {
       for (int64_t j = 0; j < outputs.J; ++j) lanes_.data()[j] = from[j * tiles_ + k];
-      tile.add_weighted(lanes_.data(), to);
+      tile.add_weighted(lanes_.data(), to, outputs.J);
     });
     return to;
   }

@@ -140,17 +140,20 @@ class Backward {
       });
     }
     const int64_t size = (mixes ? 2 : wants_gq) * size_;
-    return sweep_.reduce(size, 0, Plus(), [&](const Inputs& inputs, V* partial) {
+    const int64_t distinct = couplings_.distinct_sums(votes_.are_shared());
+    V* const found = sweep_.reduce(size, 0, Plus(), [&](const Inputs& inputs, V* partial) {
       const Tile tile = reads_votes ? votes_.read(inputs) : Tile{};
       if (!in_columns) differentiate_sums(inputs, tile, step, wants_gb);
       V *c = couplings(inputs, step), *gb = c + routes;
       if (wants_gb) differentiate_softmax(c, gb);
       if (reaches_keys) keys_.take_gradient(inputs, gb);
-      if (mixes) tile.add_weighted(c, partial + size_);
+      if (mixes) tile.add_weighted(c, partial + size_, distinct);
       if (wants_gq) keys_.add_weighted(inputs, tile, gb, partial);
       // This comes last, since the gradient may take the place of the votes.
       if (final) write_gradients(inputs, tile);
     });
+    if (mixes) sweep_.repeat(found + size_, distinct);
+    return found;
   }
 
   // Computes the couplings and, if wanted, their gradient, in the place of gb.

@@ -52,6 +52,11 @@ class Couplings {
   // Whether `compute` will look at its tile.
   bool reads_votes() const { return query_ && !p_.over_inputs; }
 
+  // The outputs whose weighted sums differ. With equal couplings on shared votes there is one.
+  int64_t distinct_sums(bool votes_are_shared) const {
+    return votes_are_shared && !query_ && !p_.logits.data ? 1 : p_.J;
+  }
+
   // The couplings of one tile, with 0 where it has no input.
   CAPSROUTE_INLINE void compute(const Inputs& inputs, const typename Lanes::Tile& votes,
                                 V* __restrict c) const {

@@ -36,13 +36,15 @@ class Forward {
     for (int t = 0; t < p_.r; ++t) {
       const bool last = t + 1 == p_.r;
       couplings_.start(t, votes_, for_sweep(query));
+      const int64_t distinct = couplings_.distinct_sums(votes_.are_shared());
       V* s = sweep_.sum([&](const typename Lanes::Inputs& inputs, V* partial) {
         const auto tile = votes_.read(inputs);
         V* c = routes_[inputs];
         couplings_.compute(inputs, tile, c);
-        tile.add_weighted(c, partial);
+        tile.add_weighted(c, partial, distinct);
         if (last && couplings.data) Lanes::scatter(p_, couplings, inputs, c);
       });
+      sweep_.repeat(s, distinct);
       if constexpr (Form::kProjects) s = form_.to_outputs(s, projected_.data());
       for (int64_t k = 0; bias && k < size_; ++k) s[k] += bias[k];
       if (p_.sums) Lanes::write_capsules(outputs, saved_sums<Real>(outputs, t), sample, s);

@@ -51,7 +51,7 @@ class Keys {
   // capsules += the sum over the inputs of gb k. It follows `agree`.
   CAPSROUTE_INLINE void add_weighted(const Inputs& inputs, const Tile& votes, const V* gb,
                                      V* capsules) const {
-    votes.add_weighted(cosine_ ? over_lengths(inputs, gb, spare_[inputs]) : gb, capsules);
+    votes.add_weighted(cosine_ ? over_lengths(inputs, gb, spare_[inputs]) : gb, capsules, p_.J);
   }
 
   // Whether a vote's gradient has a term along the vote itself, beside those of `terms` routes.

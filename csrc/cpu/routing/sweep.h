@@ -64,6 +64,13 @@ class Sweep {
     return reduce(p.J * vectors, 0, Plus(), visit);
   }
 
+  // Completes a sum of capsules of which only the first `distinct` were taken, as the rest are
+  // equal.
+  void repeat(V* capsules, int64_t distinct) const {
+    for (int64_t k = distinct * vectors; k < p.J * vectors; ++k)
+      capsules[k] = capsules[k - vectors];
+  }
+
   // J vectors, combined over all inputs. A sample's lanes of result[j] are all the same.
   template <typename Combine, typename Visit>
   void reduce_columns(V* result, Real identity, Combine combine, const Visit& visit) const {

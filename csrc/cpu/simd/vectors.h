@@ -16,6 +16,8 @@ template <typename Real>
 using Vector = Pack<Real, kLanes<Real>>;
 template <typename V>
 using Element = std::decay_t<decltype(std::declval<V>()[0])>;
+template <typename V>
+constexpr int kLanesOf = sizeof(V) / sizeof(Element<V>);
 // Integers as wide as the lanes of V: what comparing two V gives.
 template <typename V>
 using Mask = decltype(std::declval<V>() < std::declval<V>());
@@ -78,6 +80,19 @@ CAPSROUTE_INLINE void for_packs(int64_t first, int64_t count, const Visit& visit
   if constexpr (kWidth > 1) for_packs<kWidth / 2>(first, count, visit);
 }
 
+// The same with widths that fall by one, so that only the last is short.
+template <int kWidth, typename Visit>
+CAPSROUTE_INLINE void for_strips(int64_t first, int64_t count, const Visit& visit) {
+  for (; first + kWidth <= count; first += kWidth) {
+    visit(std::integral_constant<int, kWidth>(), first);
+  }
+  if constexpr (kWidth > 1) for_strips<kWidth - 1>(first, count, visit);
+}
+
+// A product of two matrices keeps kTall rows of four sums in registers, where each load serves a
+// whole row or column of them.
+constexpr int kTall = CAPSROUTE_VECTOR_BYTES == 64 ? 5 : 3;
+
 // total[n] = the sum over k < length of term(n, k). Summing in runs keeps a long sum accurate.
 template <int kCount, typename V, typename Term>
 CAPSROUTE_INLINE void sum_in_runs(V (&total)[kCount], int64_t length, const Term& term) {
@@ -127,7 +142,7 @@ CAPSROUTE_INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
 
 template <typename Order, typename V>
 CAPSROUTE_INLINE V shuffle(V a, V b) {
-  return shuffle<Order>(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(Element<V>)>());
+  return shuffle<Order>(a, b, std::make_integer_sequence<int, kLanesOf<V>>());
 }
 
 template <int kDistance>
@@ -156,14 +171,14 @@ struct Unzip {
 
 // Lane l of the result is the sum of the lanes of x[l], or 0 from kRows on. Pairs of vectors fold
 // into one, at first within 16 bytes, where shuffles are cheapest.
-template <int kRows, typename V, int kCount = kLanes<Element<V>>, int kFirst = 0>
+template <int kRows, typename V, int kCount = kLanesOf<V>, int kFirst = 0>
 CAPSROUTE_INLINE V lane_sums(const V* x) {
   if constexpr (kFirst >= kRows) {
     return V{};
   } else if constexpr (kCount == 1) {
     return x[kFirst];
   } else {
-    constexpr int kWidth = kLanes<Element<V>>, kNear = 16 / sizeof(Element<V>);
+    constexpr int kWidth = kLanesOf<V>, kNear = std::min<int>(kWidth, 16 / sizeof(Element<V>));
     constexpr int kSpan = kCount <= kNear ? kNear : kWidth, kUnit = kCount <= kNear ? 1 : kNear;
     const V a = lane_sums<kRows, V, kCount / 2, kFirst>(x);
     const V b = lane_sums<kRows, V, kCount / 2, kFirst + kCount / 2>(x);

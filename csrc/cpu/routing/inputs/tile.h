@@ -2,7 +2,7 @@
 // lanes.h describes capsules and routes.
 #pragma once
 
-#include "cpu/simd/formats.h"
+#include "cpu/routing/arrays.h"
 #include "lookahead.h"
 
 namespace capsroute::CAPSROUTE_SET {
@@ -19,13 +19,22 @@ struct InputTile {
 
   // routes[j][l] = <vote(l, j), capsules[j]>
   void dot(const Vector<Real>* capsules, Vector<Real>* routes) const {
+    if (stride == 0) {
+      return with_stored([&](auto type) { dot_shared<decltype(type)>(capsules, routes); });
+    }
     with_votes([&](auto rows, auto type) { dot_rows<rows(), decltype(type)>(capsules, routes); });
   }
 
-  // capsules[j] += the sum over l of routes[j][l] vote(l, j), where lanes past `count` are 0.
-  void add_weighted(const Vector<Real>* routes, Vector<Real>* capsules) const {
-    with_votes(
-        [&](auto rows, auto type) { add_weighted_rows<rows(), decltype(type)>(routes, capsules); });
+  // capsules[j] += the sum over l of routes[j][l] vote(l, j), for the first `wanted` outputs.
+  // Lanes past `count` are 0.
+  void add_weighted(const Vector<Real>* routes, Vector<Real>* capsules, int64_t wanted) const {
+    if (stride == 0) {
+      return with_stored(
+          [&](auto type) { add_weighted_shared<decltype(type)>(routes, capsules, wanted); });
+    }
+    with_votes([&](auto rows, auto type) {
+      add_weighted_rows<rows(), decltype(type)>(routes, capsules, wanted);
+    });
   }
 
   // vote(l, j) = the sum over k < terms of routes[k][j][l] capsules[k][j], plus itself if it `adds`
@@ -53,8 +62,8 @@ struct InputTile {
   using V = Vector<Real>;
   static constexpr int kWidth = kLanes<Real>;
 
-  CAPSROUTE_INLINE Fetches take_fetches() const {
-    return lookahead ? lookahead->take(J * vectors) : Fetches{0, 0};
+  CAPSROUTE_INLINE Fetches take_fetches(int64_t steps) const {
+    return lookahead ? lookahead->take(steps) : Fetches{0, 0};
   }
 
   // The loops over inputs are unrolled into registers; a ragged tile takes a shorter version.
@@ -67,14 +76,14 @@ struct InputTile {
   }
 
   template <typename F>
+  CAPSROUTE_INLINE void with_stored(const F& f) const {
+    if constexpr (kWidensOnLoad) return with_stored_type<Real>(dtype, f);
+    f(Real{});
+  }
+
+  template <typename F>
   CAPSROUTE_INLINE void with_votes(const F& f) const {
-    with_rows([&](auto rows) {
-      if constexpr (kWidensOnLoad && std::is_same_v<Real, float>) {
-        if (dtype == Dtype::kBfloat16) return f(rows, Bfloat16{});
-        if (dtype == Dtype::kFloat16) return f(rows, Float16{});
-      }
-      f(rows, Real{});
-    });
+    with_rows([&](auto rows) { with_stored([&](auto type) { f(rows, type); }); });
   }
 
   template <typename T>
@@ -86,7 +95,7 @@ struct InputTile {
 
   template <int kRows, typename T>
   __attribute__((noinline)) void dot_rows(const V* capsules, V* __restrict routes) const {
-    Fetches fetches = take_fetches();
+    Fetches fetches = take_fetches(J * vectors);
     for (int64_t j = 0; j < J; ++j) {
       V products[kRows];
       int64_t at = j * stride;
@@ -106,10 +115,11 @@ struct InputTile {
   }
 
   template <int kRows, typename T>
-  __attribute__((noinline)) void add_weighted_rows(const V* routes, V* __restrict capsules) const {
-    Fetches fetches = take_fetches();
+  __attribute__((noinline)) void add_weighted_rows(const V* routes, V* __restrict capsules,
+                                                   int64_t wanted) const {
+    Fetches fetches = take_fetches(wanted * vectors);
     constexpr int kChains = kRows < 8 ? 1 : kRows / 4;  // to hide the latency of a multiply-add
-    for (int64_t j = 0; j < J; ++j) {
+    for (int64_t j = 0; j < wanted; ++j) {
       const Real* weight = elements(routes + j);
       int64_t at = j * stride;
       for (int64_t vector = 0; vector < vectors; ++vector, at += kWidth) {
@@ -127,9 +137,55 @@ struct InputTile {
     }
   }
 
+  // Where the outputs share their votes, each product is one of two matrices.
+  template <typename T>
+  __attribute__((noinline)) void dot_shared(const V* capsules, V* __restrict routes) const {
+    constexpr int kInputs = std::min(4, kWidth);
+    Fetches fetches = take_fetches(ceil_div(J, kTall) * ceil_div(count, kInputs) * vectors);
+    for_strips<kTall>(0, J, [&](auto outputs, int64_t j) {
+      constexpr int kOutputs = outputs();
+      V products[kOutputs][kWidth];
+      for (int first = 0; first < kWidth; first += kInputs) {
+        V sum[kInputs * kOutputs];
+        sum_in_runs(sum, first < count ? vectors : 0, [&](int n, int64_t k) {
+          if (n == 0) fetches.step();
+          return vote<T>(first + n / kOutputs, k * kWidth) *
+                 capsules[(j + n % kOutputs) * vectors + k];
+        });
+        CAPSROUTE_UNROLL
+        for (int n = 0; n < kInputs * kOutputs; ++n) {
+          products[n % kOutputs][first + n / kOutputs] = sum[n];
+        }
+      }
+      CAPSROUTE_PRAGMA(GCC unroll 1)
+      for (int m = 0; m < kOutputs; ++m) routes[j + m] = lane_sums<kWidth>(products[m]);
+    });
+  }
+
+  template <typename T>
+  __attribute__((noinline)) void add_weighted_shared(const V* routes, V* __restrict capsules,
+                                                     int64_t wanted) const {
+    Fetches fetches = take_fetches(ceil_div(wanted, kTall) * ceil_div(vectors, 4) * count);
+    for_packs<4>(0, vectors, [&](auto columns, int64_t first) {
+      for_strips<kTall>(0, wanted, [&](auto outputs, int64_t j) {
+        constexpr int kOutputs = outputs(), kSums = kOutputs * decltype(columns)::value;
+        V sum[kSums];
+        sum_in_runs(sum, std::min(count, kWidth), [&](int n, int64_t l) {
+          if (n == 0) fetches.step();
+          return vote<T>(l, (first + n / kOutputs) * kWidth) *
+                 elements(routes + j + n % kOutputs)[l];
+        });
+        CAPSROUTE_UNROLL
+        for (int n = 0; n < kSums; ++n) {
+          capsules[(j + n % kOutputs) * vectors + first + n / kOutputs] += sum[n];
+        }
+      });
+    });
+  }
+
   template <int kRows, typename T>
   __attribute__((noinline)) void sum_squares_rows(const V* scales, V* __restrict routes) const {
-    Fetches fetches = take_fetches();
+    Fetches fetches = take_fetches(J * vectors);
     for (int64_t j = 0; j < J; ++j) {
       V squares[kRows] = {};
       const Real* scale = elements(scales + j);

@@ -66,6 +66,8 @@ class StoredVotes : TiledArray<T> {
         keeps_copy_(fits(p, threads, kKeptBytes)),
         looks_ahead_(fits(p, threads, kLookaheadBytes)) {}
 
+  bool are_shared() const { return this->rows_ == 1; }
+
   // Comes before a sample's sweeps. On one thread, each reads its tiles in rising order.
   void start(int64_t sample) {
     tiles_kept_ = 0;

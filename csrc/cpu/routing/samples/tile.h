@@ -17,28 +17,14 @@ struct SampleTile {
   int64_t J, D;
 
   // routes[n][j] = <vote(n, j), capsules[j]>
-  __attribute__((noinline)) void dot(const V* capsules, V* __restrict routes) const {
-    for (int64_t j = 0; j < J; ++j, capsules += D) {
-      V sum[kDepth];
-      sum_in_runs(sum, D, [&](int n, int64_t d) { return vote(n, j, d) * capsules[d]; });
-      CAPSROUTE_UNROLL
-      for (int n = 0; n < kDepth; ++n) routes[n * J + j] = sum[n];
-    }
+  void dot(const V* capsules, V* routes) const {
+    stride == 0 ? dot_in_strips<kTall>(capsules, routes) : dot_in_strips<1>(capsules, routes);
   }
 
-  // capsules[j] += the sum over n of routes[n][j] vote(n, j)
-  __attribute__((noinline)) void add_weighted(const V* routes, V* __restrict capsules) const {
-    for (int64_t j = 0; j < J; ++j, capsules += D) {
-      V weight[kDepth];
-      CAPSROUTE_UNROLL
-      for (int n = 0; n < kDepth; ++n) weight[n] = routes[n * J + j];
-      for (int64_t d = 0; d < D; ++d) {
-        V sum = capsules[d];
-        CAPSROUTE_UNROLL
-        for (int n = 0; n < kDepth; ++n) sum += vote(n, j, d) * weight[n];
-        capsules[d] = sum;
-      }
-    }
+  // capsules[j] += the sum over n of routes[n][j] vote(n, j), for the first `wanted` outputs
+  void add_weighted(const V* routes, V* capsules, int64_t wanted) const {
+    if (stride == 0) return add_weighted_in_strips<kTall>(routes, capsules, wanted);
+    add_weighted_in_strips<1>(routes, capsules, wanted);
   }
 
   // routes[n][j] = |scales[n][j] vote(n, j)|^2
@@ -64,6 +50,43 @@ struct SampleTile {
   }
 
  private:
+  // Outputs that share their votes go in strips of up to kMost, for which a vote is loaded once.
+  template <int kMost>
+  __attribute__((noinline)) void dot_in_strips(const V* capsules, V* __restrict routes) const {
+    for_strips<kMost>(0, J, [&](auto outputs, int64_t j) __attribute__((always_inline)) {
+      constexpr int kOutputs = outputs();
+      V sum[kDepth * kOutputs];
+      sum_in_runs(sum, D, [&](int k, int64_t d) {
+        return vote(k / kOutputs, j, d) * capsules[(j + k % kOutputs) * D + d];
+      });
+      CAPSROUTE_UNROLL
+      for (int k = 0; k < kDepth * kOutputs; ++k)
+        routes[k / kOutputs * J + j + k % kOutputs] = sum[k];
+    });
+  }
+
+  template <int kMost>
+  __attribute__((noinline)) void add_weighted_in_strips(const V* routes, V* __restrict capsules,
+                                                        int64_t wanted) const {
+    for_strips<kMost>(0, wanted, [&](auto outputs, int64_t j) __attribute__((always_inline)) {
+      constexpr int kOutputs = outputs();
+      V weight[kDepth * kOutputs];
+      CAPSROUTE_UNROLL
+      for (int k = 0; k < kDepth * kOutputs; ++k)
+        weight[k] = routes[k / kOutputs * J + j + k % kOutputs];
+      for (int64_t d = 0; d < D; ++d) {
+        V sum[kOutputs];
+        CAPSROUTE_UNROLL
+        for (int m = 0; m < kOutputs; ++m) sum[m] = capsules[(j + m) * D + d];
+        CAPSROUTE_UNROLL
+        for (int k = 0; k < kDepth * kOutputs; ++k)
+          sum[k % kOutputs] += vote(k / kOutputs, j, d) * weight[k];
+        CAPSROUTE_UNROLL
+        for (int m = 0; m < kOutputs; ++m) capsules[(j + m) * D + d] = sum[m];
+      }
+    });
+  }
+
   CAPSROUTE_INLINE V vote(int n, int64_t j, int64_t d) const {
     return votes[n * input_stride + j * stride + d];
   }

@@ -51,6 +51,8 @@ class SourcedVotes {
     std::fill_n(made_for_.data(), kept_, -1);
   }
 
+  bool are_shared() const { return source_.traits.rows == 1; }
+
   void start(int64_t /* sample */) const {}
 
   SampleTile<Real> read(const AdjacentInputs<Real>& inputs) const {
@@ -60,7 +62,7 @@ class SourcedVotes {
       source_.make(inputs, votes, scratch_.data() + inputs.thread * source_.traits.scratch);
       inputs.clear_absent(votes, size_);
     }
-    return {votes, size_, source_.traits.rows == 1 ? 0 : p_.D, p_.J, p_.D};
+    return {votes, size_, are_shared() ? 0 : p_.D, p_.J, p_.D};
   }
 
  private:
@@ -95,13 +97,13 @@ class SourcedGradient {
     const int64_t size = p_.J * p_.D;
     V* const gradient = gradient_.data() + inputs.thread * kDepth * size;
     if (own) own->votes.rescale(own->inverses, own->weights, gradient);
+    if (own && source_.traits.grad_rows < p_.J) sum_over_outputs(gradient);
     // The next tile's routes follow these. Earlier sweeps wrote them, so they may have left L2.
     const int64_t ahead = (terms + terms % 2) * kDepth * p_.J * sizeof(V);
     for (int k = 0; k < terms; k += kTerms) {
       add_terms(std::min(kTerms, terms - k), routes + k * kDepth * p_.J, capsules + k * size,
                 own || k > 0, ahead, gradient);
     }
-    if (source_.traits.grad_rows < p_.J) sum_over_outputs(gradient);
     inputs.clear_absent(gradient, source_.traits.grad_rows * p_.D);
     source_.take(inputs, gradient, scratch_.data() + inputs.thread * source_.traits.scratch);
   }
@@ -119,7 +121,9 @@ class SourcedGradient {
         return add_terms<kCount - 1>(count, routes, capsules, adds, ahead, gradient);
     }
     const int64_t J = p_.J, D = p_.D, size = J * D;
-    for (int64_t j = 0; j < J; ++j) {
+    // Where the outputs share a gradient, they are only more terms of its sum.
+    const int64_t rows = source_.traits.grad_rows;
+    for (int64_t j = 0; j < J; ++j, adds |= rows == 1) {
       for (int first = 0; first < kDepth; first += kTogether) {
         V weight[kCount][kTogether];
         CAPSROUTE_UNROLL
@@ -130,18 +134,19 @@ class SourcedGradient {
             weight[k][n] = *route, fetch<2>(route, ahead);
           }
         }
-        V* const to = gradient + first * size;
-        for (int64_t at = j * D; at < (j + 1) * D; ++at) {
+        V* const to = gradient + (first * rows + (rows == 1 ? 0 : j)) * D;
+        const V* const factors = capsules + j * D;
+        for (int64_t d = 0; d < D; ++d) {
           V sum[kTogether];
           CAPSROUTE_UNROLL
-          for (int n = 0; n < kTogether; ++n) sum[n] = adds ? to[n * size + at] : V{};
+          for (int n = 0; n < kTogether; ++n) sum[n] = adds ? to[n * rows * D + d] : V{};
           CAPSROUTE_UNROLL
           for (int k = 0; k < kCount; ++k) {
             CAPSROUTE_UNROLL
-            for (int n = 0; n < kTogether; ++n) sum[n] += weight[k][n] * capsules[k * size + at];
+            for (int n = 0; n < kTogether; ++n) sum[n] += weight[k][n] * factors[k * size + d];
           }
           CAPSROUTE_UNROLL
-          for (int n = 0; n < kTogether; ++n) to[n * size + at] = sum[n];
+          for (int n = 0; n < kTogether; ++n) to[n * rows * D + d] = sum[n];
         }
       }
     }
