@@ -5,16 +5,6 @@
 
 namespace capsroute::CAPSROUTE_SET {
 
-template <typename Real, int kWidth>
-CAPSROUTE_INLINE Real total_of(Pack<Real, kWidth> x) {
-  if constexpr (kWidth == 1) {
-    return x[0];
-  } else {
-    using Half = Pack<Real, kWidth / 2>;
-    return total_of<Real, kWidth / 2>(load<Half>(&x) + load<Half>(elements(&x) + kWidth / 2));
-  }
-}
-
 // What a pack holds: adjacent elements of one vector, one element each of adjacent vectors, or the
 // same where some array has a gap between those.
 enum class Packing { kRows, kColumns, kScattered };
@@ -29,10 +19,11 @@ class SquashRun {
   // Across vectors, a run is several cache lines of each element, so that memory is read in order.
   static constexpr int kLongest = 256, kMultiple = kRows ? 1 : 128;
 
-  SquashRun(const Squashing& call, const Squashing::Offsets& at, int count)
-      : s_(call.s, at.s),
-        g_(call.grad, at.grad),
-        result_(call.result, at.result),
+  SquashRun(const Squashing& call, const Squashing::Offsets& at, const Squashing::Offsets& next,
+            int count)
+      : s_(call.s, at.s, next.s),
+        g_(call.grad, at.grad, next.grad),
+        result_(call.result, at.result, next.result),
         count_(count),
         D_(call.D) {}
 
@@ -46,14 +37,25 @@ class SquashRun {
       length[k] = squash.length, factor[k] = squash.factor;
       extremes += needs_scaling(squares[k]);
     }
+    // The passes that come last find their numbers in the cache, so they fetch the next run's.
     if (!g.data) {
-      each([=, &factor](auto at) { at.write(result, at.of(factor) * at.read(s)); });
+      each([=, &factor](auto at) {
+        at.fetch_next(s), at.fetch_next(result);
+        at.write(result, at.of(factor) * at.read(s));
+      });
     } else {
-      Real along[kLongest], slope[kLongest];
-      for (int k = 0; k < count_; ++k) slope[k] = Squash<Real>::slope(factor[k], length[k]);
-      sum(along, [=, &length](auto at) { return at.read(s) / at.of(length) * at.read(g); });
-      each([=, &length, &along, &factor, &slope](auto at) {
-        const auto p = at.read(s) / at.of(length) * at.of(along);
+      Real along[kLongest], slope[kLongest], inverse[kLongest];
+      for (int k = 0; k < count_; ++k) {
+        slope[k] = Squash<Real>::slope(factor[k], length[k]), inverse[k] = 1 / length[k];
+      }
+      // On a line, only a division gives a direction of exactly 1 or -1.
+      const auto direction = [=, &length, &inverse, is_line = D_ == 1](auto at) {
+        return !kRows && is_line ? at.read(s) / at.of(length) : at.read(s) * at.of(inverse);
+      };
+      sum(along, [=](auto at) { return at.fetch_next(s), direction(at) * at.read(g); });
+      each([=, &along, &factor, &slope](auto at) {
+        at.fetch_next(g), at.fetch_next(result);
+        const auto p = direction(at) * at.of(along);
         at.write(result, at.of(factor) * (at.read(g) - p) + at.of(slope) * p);
       });
     }
@@ -66,11 +68,13 @@ class SquashRun {
   struct Rows {
     T* data;
     int64_t between, along;  // the strides from one vector to the next, and within one
+    int64_t next;            // bytes to the next run
 
-    Rows(const Squashing::Array& array, int64_t offset)
+    Rows(const Squashing::Array& array, int64_t offset, int64_t next_offset)
         : data(array.data ? static_cast<T*>(array.data) + offset : nullptr),
           between(array.stride[Squashing::kOuter - 1]),
-          along(array.stride[Squashing::kOuter]) {}
+          along(array.stride[Squashing::kOuter]),
+          next((next_offset - offset) * int64_t(sizeof(T))) {}
   };
 
   // The pack that starts at element d of vector k.
@@ -102,6 +106,11 @@ class SquashRun {
         const Real number = pack[l];
         convert<1>(to + l * step, &number);
       }
+    }
+
+    // Fetches the same place in the next run. Rows need no help, since they are read in order.
+    CAPSROUTE_INLINE void fetch_next(const Rows& x) const {
+      if constexpr (!kRows) fetch(x.data + k * x.between + d * x.along, x.next);
     }
 
     // This takes an array with a number for each vector.
@@ -161,10 +170,17 @@ class SquashRun {
         V lane{};
         for (int l = 0; l < width; ++l) lane[l] = l;
         const auto is_new = lane >= Real(-D & (width - 1));
-        for (int64_t k = 0; k < count; ++k) {
-          V total = is_new ? term(Place<width()>{k, D - width}) : V{};
-          for (int64_t d = 0; d < D - width; d += width) total += term(Place<width()>{k, d});
-          sums[k] = total_of<Real, width()>(total);
+        // The vectors' totals are folded into one pack together. `sums` has room for a whole one.
+        for (int64_t first = 0; first < count; first += width) {
+          V totals[width()];
+          CAPSROUTE_PRAGMA(GCC unroll 4)
+          for (int l = 0; l < decltype(width)::value; ++l) {
+            const int64_t k = std::min<int64_t>(first + l, count - 1);
+            V total = is_new ? term(Place<width()>{k, D - width}) : V{};
+            for (int64_t d = 0; d < D - width; d += width) total += term(Place<width()>{k, d});
+            totals[l] = total;
+          }
+          store(sums + first, lane_sums<width()>(totals));
         }
       });
     } else {
@@ -224,10 +240,14 @@ void squash_in_runs(const Squashing& call, const Threads& threads) {
       std::clamp<int64_t>(call.count() * call.D / kNumbersForAThread, 1, threads.count);
   threads.run(parts, [&](int part) {
     const Range range = share_of(runs, part, parts);
+    const auto first_of = [&](int64_t run) { return run % per_line * longest; };
+    const auto offsets_of = [&](int64_t run) {
+      return call.offsets(run / per_line * line + first_of(run));
+    };
+    Squashing::Offsets next = offsets_of(range.begin);
     for (int64_t run = range.begin; run < range.end; ++run) {
-      const int64_t first = run % per_line * longest;
-      Run(call, call.offsets(run / per_line * line + first), std::min(longest, line - first))
-          .solve();
+      const Squashing::Offsets at = std::exchange(next, offsets_of(run + 1));
+      Run(call, at, next, std::min(longest, line - first_of(run))).solve();
     }
   });
 }
