@@ -122,15 +122,15 @@ _SHARED_ON_A_GPU = methods.Choice(
 
 
 def _products_are_faster(options: Options, x: Tensor, weight: Tensor) -> bool:
-    """Whether torch's products beat the CPU's kernels. The limits are fitted to AVX2 timings."""
+    """Whether torch's products beat the CPU's kernels. The numbers are fitted to timings."""
     (B, I, E), (matrices, J, D, _) = x.shape, weight.shape
     if matrices == 1 and options.agreement != COSINE:
         # Without votes, the weight still meets each sample twice an iteration.
-        return J * D * E > 20_000 and E >= 64 and I <= 16
-    # A lane is a sample, so a few samples cost as much as a whole vector of them, and each number
-    # of the weight is loaded for only one multiply-add.
-    few = (4 if E >= 16 else 2) >= B or (B <= 24 and J * D >= 4096 and E >= 8)
-    return I * J * D * E > 200_000 and (few or E >= 40)
+        return J * D * (B + 4) * (E - 4 * I) > 2_000_000
+    # What each takes for a number of one sample's votes. In the kernel a lane is a sample, so a few
+    # cost as much as eight. The products pay more for writing the votes, and for their extra calls.
+    kernel, products = 80 * ((B + 7) // 8) * (E + 20) + 30 * E, B * (7 * E + 300)
+    return I * J * D * (kernel - products) > 70_000_000
 
 
 def operation_for(options: Options, x: Tensor, weight: Tensor) -> Operation:

@@ -49,6 +49,12 @@ inline void route_up_to_avx512(const Problem& p, const Threads& threads) {
   const bool narrower = p.D % lanes == lanes / 2 && size_of(p.dtype) > 2;
   (narrower ? avx2::kKernels : avx512::kKernels).route_inputs_in_lanes(p, threads);
 }
+
+// So is a layer that would leave many of the wider lanes empty.
+inline void solve_layer_up_to_avx512(const Factors& call, const Threads& threads) {
+  const bool narrower = choose_layer_form(call, 32).cost < choose_layer_form(call, 64).cost;
+  (narrower ? avx2::kKernels : avx512::kKernels).solve_layer(call, threads);
+}
 #endif
 
 // The best comes last.
@@ -63,6 +69,7 @@ inline std::vector<InstructionSet> instruction_sets() {
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
     sets.push_back({"avx512", avx512::kKernels});
     sets.back().kernels.route_inputs_in_lanes = route_up_to_avx512;
+    sets.back().kernels.solve_layer = solve_layer_up_to_avx512;
   }
 #endif
   return sets;

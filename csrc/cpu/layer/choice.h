@@ -9,24 +9,40 @@ namespace capsroute {
 // time.
 enum class LayerForm { kVotes, kProjectedSamples, kProjectedGroups };
 
-// By a count of multiply-adds of vectors of `lanes` numbers, for each output. The weights of its
-// terms were measured. A group that is partly empty costs as much as a full one.
-inline LayerForm choose_layer_form(const Factors& call, int lanes) {
+struct LayerChoice {
+  LayerForm form;
+  double cost;
+};
+
+// The cheapest form for vectors of `vector_bytes`. The weights of the terms are fitted to some 270
+// shapes under AVX2 and AVX-512, and only have to rank the forms and those two widths.
+inline LayerChoice choose_layer_form(const Factors& call, int vector_bytes) {
   const Problem& p = call.routing;
+  const int lanes = vector_bytes / size_of(p.dtype);
+  const double B = p.B, I = p.I, J = p.J, D = p.D, E = call.E, W = J * D * E;
+  const double groups = ceil_div(p.B, lanes), vectors = ceil_div(call.E, lanes);
+  // A group that is partly empty moves as much through the cache as a full one. Threads cannot
+  // divide all the work of a lone one.
+  const double moved = groups * vector_bytes / 4, lone = groups == 1;
+  const double sweeps = (2 * p.r - !p.query.data) / 5.0;  // against the default rule's
+
+  const double votes = (0.55 * groups + 0.41 * lone) * I * W + 0.77 * B * I * E + 2.6 * W +
+                       sweeps * moved * J * D * (1.2 * I + 3.8);
   // The cosine agreement needs each vote's length.
-  if (!call.shared || p.agreement == Agreement::kCosine) return LayerForm::kVotes;
-  const double products = 2 * p.r - !p.query.data, groups = ceil_div(p.B, lanes);
-  const double I = p.I, D = p.D, E = call.E, vectors = ceil_div(call.E, lanes);
-  const double votes = groups * I * D * (E + 2 * products);
-  // What is read again and again costs more once it has left L2: here W, and there a group's x.
-  constexpr double kCachedBytes = 512 << 10;
-  const double bytes = size_of(p.dtype), padded = call.E % lanes == 0 ? 1 : 2;
-  const double weight_cost = p.J * D * E * bytes > kCachedBytes ? 4 * padded : 2;
-  const double x_cost = I * E * lanes * bytes > kCachedBytes ? 3 : 1.25;
-  const double by_sample = p.B * products * (vectors + 1) * (I + weight_cost * D);
-  const double by_group = groups * products * E * (x_cost * I + D);
-  if (votes < std::min(by_sample, by_group)) return LayerForm::kVotes;
-  return by_sample < by_group ? LayerForm::kProjectedSamples : LayerForm::kProjectedGroups;
+  if (!call.shared || p.agreement == Agreement::kCosine) return {LayerForm::kVotes, votes};
+
+  // A weight that is too large to keep a padded copy of is padded again for each product.
+  const bool pads = call.E % lanes != 0 && W * size_of(p.dtype) > (512 << 10);
+  const double row = 4 * (vectors + 3) + pads * 0.84 * vectors * lanes;
+  const double by_sample =
+      sweeps * B * J * (2.3 * I * (vectors + 4) + D * row + 120) + 1.2 * B * I * E + 2.4 * W;
+  const double by_group =
+      sweeps * (moved * J * (0.68 * I * E + 4.3 * D) + (2.6 * groups + 3.8 * lone) * W) +
+      0.37 * B * I * E + 1.2 * W;
+  return std::min<LayerChoice>({{LayerForm::kVotes, votes},
+                                {LayerForm::kProjectedSamples, by_sample},
+                                {LayerForm::kProjectedGroups, by_group}},
+                               [](LayerChoice a, LayerChoice b) { return a.cost < b.cost; });
 }
 
 }  // namespace capsroute

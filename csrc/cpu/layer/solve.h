@@ -74,7 +74,7 @@ void solve_projecting_groups(const Factors& call, const Threads& threads) {
 inline void solve_layer(const Factors& call, const Threads& threads) {
   with_real(call.routing.dtype, [&](auto real) {
     using Real = decltype(real);
-    switch (choose_layer_form(call, kLanes<Real>)) {
+    switch (choose_layer_form(call, CAPSROUTE_VECTOR_BYTES).form) {
       case LayerForm::kVotes:
         return solve_with_votes<Real>(call, threads);
       case LayerForm::kProjectedSamples:
