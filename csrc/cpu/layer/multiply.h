@@ -19,11 +19,10 @@ struct Stream {
   int64_t offset = kFetchBytes;
 };
 
-// c becomes, or gains, a [M, K] times b. Each row of b and of c is one V.
 template <typename Real, typename V, int kRows = kStrip>
-__attribute__((noinline)) void multiply(int64_t M, int64_t K, Matrix<const Real> a,
-                                        Matrix<const Real> b, Matrix<Real> c, bool adds,
-                                        Stream ahead) {
+__attribute__((noinline)) void multiply_in_strips(int64_t M, int64_t K, Matrix<const Real> a,
+                                                  Matrix<const Real> b, Matrix<Real> c, bool adds,
+                                                  Stream ahead) {
   for (; M >= kRows; M -= kRows, a = a.from(kRows, 0), c = c.from(kRows, 0)) {
     V sum[kRows] = {};
     for (int64_t k = 0; k < K; ++k, ahead.offset += ahead.pace) {
@@ -39,8 +38,46 @@ __attribute__((noinline)) void multiply(int64_t M, int64_t K, Matrix<const Real>
     }
   }
   if constexpr (kRows > 1) {
-    if (M > 0) multiply<Real, V, kRows - 1>(M, K, a, b, c, adds, ahead);
+    if (M > 0) multiply_in_strips<Real, V, kRows - 1>(M, K, a, b, c, adds, ahead);
   }
+}
+
+// For a contiguous `a`, and a `b` that stays in registers. It has no inner loop to pay for.
+template <typename Real, typename V, int kK>
+__attribute__((noinline)) void multiply_in_registers(int64_t M, const Real* a, Matrix<const Real> b,
+                                                     Matrix<Real> c, bool adds, Stream ahead) {
+  V right[kK];
+  CAPSROUTE_UNROLL
+  for (int k = 0; k < kK; ++k) right[k] = load<V>(b.data + k * b.row);
+  for_packs<4>(0, M, [&](auto rows, int64_t first) __attribute__((always_inline)) {
+    constexpr int kRows = rows();
+    V sum[kRows] = {};
+    CAPSROUTE_UNROLL
+    for (int k = 0; k < kK; ++k) {
+      if (k % 4 == 0)
+        fetch(ahead.start, std::exchange(ahead.offset, ahead.offset + 2 * ahead.pace));
+      CAPSROUTE_UNROLL
+      for (int m = 0; m < kRows; ++m) sum[m] += right[k] * a[(first + m) * kK + k];
+    }
+    CAPSROUTE_UNROLL
+    for (int m = 0; m < kRows; ++m) {
+      Real* const to = c.from(first + m, 0).data;
+      store(to, adds ? sum[m] + load<V>(to) : sum[m]);
+    }
+  });
+}
+
+// c becomes, or gains, a [M, K] times b. Each row of b and of c is one V.
+template <typename Real, typename V>
+CAPSROUTE_INLINE void multiply(int64_t M, int64_t K, Matrix<const Real> a, Matrix<const Real> b,
+                               Matrix<Real> c, bool adds, Stream ahead) {
+  if (a.row == K && a.column == 1) {
+    if (K == 8) return multiply_in_registers<Real, V, 8>(M, a.data, b, c, adds, ahead);
+    if constexpr (CAPSROUTE_VECTOR_BYTES == 64) {
+      if (K == 16) return multiply_in_registers<Real, V, 16>(M, a.data, b, c, adds, ahead);
+    }
+  }
+  multiply_in_strips<Real, V>(M, K, a, b, c, adds, ahead);
 }
 
 // c becomes, or gains, the sum over the lanes of g[m] x[e], for M rows of half a vector. Two
