@@ -80,7 +80,7 @@ def test_votes_past_what_is_kept_are_read_again():
         verify(Case((2, 1100, 16, 16), options=("cosine", "mask")))
 
 
-@pytest.mark.parametrize("E", [3, 4, 8, 24])
+@pytest.mark.parametrize("E", [3, 4, 8, 16, 24])
 @pytest.mark.parametrize("layout", ["contiguous", "shared"])
 def test_threads_sum_the_gradient_of_the_weight(lanes, set_threads, layout, E):
     # The cosine keeps a shared weight from the form without votes.
@@ -114,7 +114,9 @@ def test_compiled_code_knows_the_strides_of_their_gradient():
     [(), BASE_OPTIONS, ("detach", "query"), tuple(o for o in ALL_BUT_INPUTS if o != "cosine")],
     ids=["plain", "options", "detached", "rules"],
 )
-@pytest.mark.parametrize("sizes", [(47, 70, 3, 21, 11), (31, 301, 2, 16, 4)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(47, 70, 3, 21, 11), (31, 301, 2, 16, 4), (32, 45, 14, 16, 8)], ids=str
+)
 def test_a_shared_weight_meets_groups_of_samples(lanes, set_threads, sizes, options):
     """These take the form without votes in which a lane is a sample."""
     case = Case(sizes[:4], E=sizes[4], layout="shared", options=options, scale=0.2)
@@ -125,7 +127,9 @@ def test_a_shared_weight_meets_groups_of_samples(lanes, set_threads, sizes, opti
 
 @pytest.mark.parametrize("layout", ["contiguous", "shared"])
 def test_a_few_samples_go_to_torchs_products_and_round_no_vote(layout):
-    case = Case((2, 5, 8, 80), E=96, layout=layout, options=("mask", "bias"), dtype=torch.bfloat16)
+    case = Case(
+        (2, 7, 16, 80), E=300, layout=layout, options=("mask", "bias"), dtype=torch.bfloat16
+    )
     with operators_run() as counts:
         verify(case)
     assert counts == {"capsroute::route": 1, "capsroute::route_backward": 1}

@@ -166,7 +166,9 @@ def test_kernels_at_other_sizes(layout, instruction_set, sizes, options):
     ids=str,
 )
 @pytest.mark.parametrize(
-    "sizes", [(5, 150, 3, 16, 32), (3, 170, 4, 21, 19), (2, 130, 2, 40, 8)], ids=str
+    "sizes",
+    [(5, 150, 3, 16, 32), (3, 170, 4, 21, 19), (2, 130, 2, 40, 8), (2, 53, 13, 24, 115)],
+    ids=str,
 )
 def test_a_shared_weight_with_many_inputs(instruction_set, options, sizes):
     """These take the kernel that forms no votes, unless the agreement is the cosine."""

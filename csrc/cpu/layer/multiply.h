@@ -71,13 +71,14 @@ __attribute__((noinline)) void multiply_in_registers(int64_t M, const Real* a, M
 template <typename Real, typename V>
 CAPSROUTE_INLINE void multiply(int64_t M, int64_t K, Matrix<const Real> a, Matrix<const Real> b,
                                Matrix<Real> c, bool adds, Stream ahead) {
-  if (a.row == K && a.column == 1) {
-    if (K == 8) return multiply_in_registers<Real, V, 8>(M, a.data, b, c, adds, ahead);
-    if constexpr (CAPSROUTE_VECTOR_BYTES == 64) {
-      if (K == 16) return multiply_in_registers<Real, V, 16>(M, a.data, b, c, adds, ahead);
+  with_length(K, [&](auto length) __attribute__((always_inline)) {
+    if constexpr (!std::is_integral_v<decltype(length)>) {
+      if (a.row == K && a.column == 1) {
+        return multiply_in_registers<Real, V, length()>(M, a.data, b, c, adds, ahead);
+      }
     }
-  }
-  multiply_in_strips<Real, V>(M, K, a, b, c, adds, ahead);
+    multiply_in_strips<Real, V>(M, K, a, b, c, adds, ahead);
+  });
 }
 
 // c becomes, or gains, the sum over the lanes of g[m] x[e], for M rows of half a vector. Two

@@ -93,6 +93,17 @@ CAPSROUTE_INLINE void for_strips(int64_t first, int64_t count, const Visit& visi
 // whole row or column of them.
 constexpr int kTall = CAPSROUTE_VECTOR_BYTES == 64 ? 5 : 3;
 
+// Calls use(length). The commonest lengths of a capsule come as constants, so that loops along them
+// vanish, if that many vectors leave half of the registers free.
+template <typename Use>
+CAPSROUTE_INLINE void with_length(int64_t length, const Use& use) {
+  if (length == 8) return use(std::integral_constant<int, 8>());
+  if constexpr (CAPSROUTE_VECTOR_BYTES == 64) {
+    if (length == 16) return use(std::integral_constant<int, 16>());
+  }
+  use(length);
+}
+
 // total[n] = the sum over k < length of term(n, k). Summing in runs keeps a long sum accurate.
 template <int kCount, typename V, typename Term>
 CAPSROUTE_INLINE void sum_in_runs(V (&total)[kCount], int64_t length, const Term& term) {

@@ -18,13 +18,14 @@ struct SampleTile {
 
   // routes[n][j] = <vote(n, j), capsules[j]>
   void dot(const V* capsules, V* routes) const {
-    stride == 0 ? dot_in_strips<kTall>(capsules, routes) : dot_in_strips<1>(capsules, routes);
+    if (stride == 0) return dot_in_strips<kTall>(capsules, routes, D);
+    with_length(D, [&](auto D) { dot_in_strips<1>(capsules, routes, D); });
   }
 
   // capsules[j] += the sum over n of routes[n][j] vote(n, j), for the first `wanted` outputs
   void add_weighted(const V* routes, V* capsules, int64_t wanted) const {
-    if (stride == 0) return add_weighted_in_strips<kTall>(routes, capsules, wanted);
-    add_weighted_in_strips<1>(routes, capsules, wanted);
+    if (stride == 0) return add_weighted_in_strips<kTall>(routes, capsules, wanted, D);
+    with_length(D, [&](auto D) { add_weighted_in_strips<1>(routes, capsules, wanted, D); });
   }
 
   // routes[n][j] = |scales[n][j] vote(n, j)|^2
@@ -51,8 +52,9 @@ struct SampleTile {
 
  private:
   // Outputs that share their votes go in strips of up to kMost, for which a vote is loaded once.
-  template <int kMost>
-  __attribute__((noinline)) void dot_in_strips(const V* capsules, V* __restrict routes) const {
+  template <int kMost, typename Length>
+  __attribute__((noinline)) void dot_in_strips(const V* capsules, V* __restrict routes,
+                                               Length D) const {
     for_strips<kMost>(0, J, [&](auto outputs, int64_t j) __attribute__((always_inline)) {
       constexpr int kOutputs = outputs();
       V sum[kDepth * kOutputs];
@@ -65,9 +67,9 @@ struct SampleTile {
     });
   }
 
-  template <int kMost>
+  template <int kMost, typename Length>
   __attribute__((noinline)) void add_weighted_in_strips(const V* routes, V* __restrict capsules,
-                                                        int64_t wanted) const {
+                                                        int64_t wanted, Length D) const {
     for_strips<kMost>(0, wanted, [&](auto outputs, int64_t j) __attribute__((always_inline)) {
       constexpr int kOutputs = outputs();
       V weight[kDepth * kOutputs];
