@@ -1,5 +1,6 @@
 """Draw docs/speed.png from the result files: python -m benchmarks.chart"""
 
+import math
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -13,6 +14,7 @@ from .tables import figures_of
 from .workloads import SUITES
 
 COLOURS = {"forward": "#2a6fbb", "backward": "#e08a1e"}
+COLUMNS = 2
 
 
 def draw(axes: Axes, content: dict[str, Any]) -> None:
@@ -34,12 +36,11 @@ def draw(axes: Axes, content: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    contents = list(results_file.published().values())
-    figure = Figure((6.5 * len(contents), 4.6), dpi=110, layout="constrained")
-    for axes, content in zip(
-        figure.subplots(1, len(contents), squeeze=False)[0], contents, strict=True
-    ):
-        draw(axes, content)
+    contents = list(results_file.timed().values())
+    rows = math.ceil(len(contents) / COLUMNS)
+    figure = Figure((6.5 * COLUMNS, 4.3 * rows), dpi=110, layout="constrained")
+    for place, content in enumerate(contents, 1):
+        draw(axes := figure.add_subplot(rows, COLUMNS, place), content)
     figure.legend(
         *axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
     )

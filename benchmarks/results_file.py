@@ -20,6 +20,8 @@ RESULTS = ROOT / "benchmarks" / "results"
 DEFAULT_ALLOCATOR = ", default allocator"
 # And of one that was measured under autocast.
 AMP = ", amp"
+# Starts the name of an entry with the outcome of a stage of `make gpu-check`.
+STAGE = "stage:"
 
 
 def current_commit() -> str:
@@ -49,6 +51,15 @@ def published() -> dict[str, dict[str, Any]]:
     """Every committed file by its name, GPUs first."""
     contents = {path.name: read(path) for path in sorted(RESULTS.glob("*.json"))}
     return dict(sorted(contents.items(), key=lambda item: item[1]["device"] == "cpu"))
+
+
+def timed() -> dict[str, dict[str, Any]]:
+    """Those with timings. A GPU's file may hold only the outcomes of its checks."""
+    return {
+        name: content
+        for name, content in published().items()
+        if not all(entry.startswith(STAGE) for entry in content["entries"])
+    }
 
 
 def _short(number: str) -> float:

@@ -174,7 +174,7 @@ def section(name: str, content: dict[str, Any]) -> list[str]:
 
 def page() -> str:
     """The page with its tables made afresh."""
-    contents = results_file.published()
+    contents = results_file.timed()
     blocks = [
         table(headline_rows(list(contents.values()))),
         "![Speed-up over the fastest plain PyTorch, by shape](speed.png)",

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.results_file import ROOT, ResultFile
+from benchmarks.results_file import ROOT, STAGE, ResultFile
 
 Commands = dict[str, list[str]]
 
@@ -112,7 +112,7 @@ def run_together(commands: Commands, out: ResultFile, logs: Path, limit: float) 
     with ThreadPoolExecutor(len(commands)) as pool:
         names = {pool.submit(execute, *item, logs, limit): item[0] for item in commands.items()}
         for finished in as_completed(names):
-            out.record(f"stage:{names[finished]}", finished.result())
+            out.record(STAGE + names[finished], finished.result())
     return all(finished.result()["status"] == "passed" for finished in names)
 
 

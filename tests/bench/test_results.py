@@ -64,3 +64,4 @@ def test_gpu_check_goes_on_after_a_failure(put_in_gpu, tmp_path, monkeypatch):
     recorded = tables.figures_of(results_file.published()["tesla-t4.json"])
     statuses = [recorded[f"stage:{name}"]["status"] for name in stages]
     assert statuses == ["failed", "timed out", "passed"]
+    assert not results_file.timed()
