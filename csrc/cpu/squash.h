@@ -44,14 +44,9 @@ class SquashRun {
         at.write(result, at.of(factor) * at.read(s));
       });
     } else {
-      Real along[kLongest], slope[kLongest], inverse[kLongest];
-      for (int k = 0; k < count_; ++k) {
-        slope[k] = Squash<Real>::slope(factor[k], length[k]), inverse[k] = 1 / length[k];
-      }
-      // On a line, only a division gives a direction of exactly 1 or -1.
-      const auto direction = [=, &length, &inverse, is_line = D_ == 1](auto at) {
-        return !kRows && is_line ? at.read(s) / at.of(length) : at.read(s) * at.of(inverse);
-      };
+      Real along[kLongest], slope[kLongest];
+      for (int k = 0; k < count_; ++k) slope[k] = Squash<Real>::slope(factor[k], length[k]);
+      const auto direction = [=, &length](auto at) { return at.read(s) / at.of(length); };
       sum(along, [=](auto at) { return at.fetch_next(s), direction(at) * at.read(g); });
       each([=, &along, &factor, &slope](auto at) {
         at.fetch_next(g), at.fetch_next(result);

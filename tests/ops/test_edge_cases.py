@@ -235,3 +235,15 @@ def test_an_infinite_gradient_on_a_closed_route_does_not_spread(kernel, over):
     closed = tensors["logits"].isinf() | ~tensors["mask"][..., None]
     tensors["grad_c"][closed] = torch.inf
     kernel.verify(tensors, **case.keywords())
+
+
+@pytest.mark.parametrize("D", [2, 40])
+def test_along_an_axis_a_long_vote_keeps_the_digits_of_its_gradient(fused, D):
+    # This length times its inverse is not 1 in float32.
+    length = 10496.0
+    along = torch.eye(D, device=fused.device)[0].expand(20, 1, 1, D)
+    for call in (lambda u: fused.route(u, r=1), squash):
+        v = call(u_hat := (length * along).requires_grad_())
+        (grad,) = torch.autograd.grad(v[..., 0].sum(), u_hat)
+        slope = 2 * length / (1 + length**2) ** 2
+        torch.testing.assert_close(grad, slope * along, rtol=1e-5, atol=0)

@@ -43,10 +43,10 @@ class Rule {
         break;
       case Activation::kUnit:
         for (int64_t first = 0; first < size; first += vectors) {
-          Squashes<Lanes>(s + first, vectors)
-              .each_direction(s + first, vectors, [&](int64_t k, V h) {
-                next[first + k] = h * scale + (adds ? query[first + k] : V{});
-              });
+          const Squashes<Lanes> squash(s + first, vectors);
+          for (int64_t k = first; k < first + vectors; ++k) {
+            next[k] = squash.direction(s[k]) * scale + (adds ? query[k] : V{});
+          }
         }
     }
   }
@@ -61,8 +61,8 @@ class Rule {
     for (const V* end = s + size_; s < end; s += vectors, g += vectors, result += vectors) {
       const Squashes<Lanes> squash(s, vectors);
       V *h = result, products[1];
-      squash.each_direction(s, vectors, [&](int64_t k, V direction) { h[k] = direction; });
-      sum_in_runs(products, vectors, [&](int, int64_t k) { return h[k] * g[k]; });
+      sum_in_runs(products, vectors,
+                  [&](int, int64_t k) { return (h[k] = squash.direction(s[k])) * g[k]; });
       const V along = Lanes::within_sample(products[0], Plus());
       if (activation == Activation::kSquash) {
         for (int64_t k = 0; k < vectors; ++k) result[k] = squash.gradient(g[k], h[k] * along);

@@ -22,12 +22,8 @@ struct Squashes {
     }
   }
 
-  // Calls visit(k, direction) for each vector of s. On a line that is exactly 1 or -1.
-  template <typename Visit>
-  CAPSROUTE_INLINE void each_direction(const V* s, int64_t vectors, const Visit& visit) const {
-    if (vectors == 1) return visit(0, scaled_length == 0 ? V{} : s[0] * scale / scaled_length);
-    const V inverse = scaled_length == 0 ? V{} : 1 / scaled_length;
-    for (int64_t k = 0; k < vectors; ++k) visit(k, s[k] * scale * inverse);
+  CAPSROUTE_INLINE V direction(V s) const {
+    return scaled_length == 0 ? V{} : s * scale / scaled_length;
   }
 
   CAPSROUTE_INLINE V gradient(V g, V p) const {
