@@ -167,10 +167,11 @@ class SquashRun {
         const auto is_new = lane >= Real(-D & (width - 1));
         // The vectors' totals are folded into one pack together. `sums` has room for a whole one.
         for (int64_t first = 0; first < count; first += width) {
-          V totals[width()];
+          V totals[width()] = {};
+          const int rows = std::min<int64_t>(width, count - first);
           CAPSROUTE_PRAGMA(GCC unroll 4)
-          for (int l = 0; l < decltype(width)::value; ++l) {
-            const int64_t k = std::min<int64_t>(first + l, count - 1);
+          for (int l = 0; l < rows; ++l) {
+            const int64_t k = first + l;
             V total = is_new ? term(Place<width()>{k, D - width}) : V{};
             for (int64_t d = 0; d < D - width; d += width) total += term(Place<width()>{k, d});
             totals[l] = total;
