@@ -126,7 +126,8 @@ def _products_are_faster(options: Options, x: Tensor, weight: Tensor) -> bool:
     (B, I, E), (matrices, J, D, _) = x.shape, weight.shape
     if matrices == 1 and options.agreement != COSINE:
         # Without votes, the weight still meets each sample twice an iteration.
-        return J * D * (B + 4) * (E - 4 * I) > 2_000_000
+        few_inputs = I <= 16 or B * I <= 600
+        return few_inputs and J * D * (B + 4) * (E - 4 * I) > 2_000_000
     # What each takes for a number of one sample's votes. In the kernel a lane is a sample, so a few
     # cost as much as eight. The products pay more for writing the votes, and for their extra calls.
     kernel, products = 80 * ((B + 7) // 8) * (E + 20) + 30 * E, B * (7 * E + 300)
