@@ -13,12 +13,13 @@ void route_inputs_in_lanes(const Problem& p, const Threads& threads) {
   });
 }
 
+template <typename Real>
+void route_source(const Source<Real>& source, const Problem& p, const Threads& threads) {
+  solve_pass(p, threads, [&](int) { return SourcedForm<Real>{p, source}; });
+}
+
 void route_samples_in_lanes(const Problem& p, const Threads& threads) {
-  with_real(p.dtype, [&](auto real) {
-    using Real = decltype(real);
-    const StoredSource<Real> source(p);
-    solve_pass(p, threads, [&](int) { return SourcedForm<Real>{p, source}; });
-  });
+  with_real(p.dtype, [&](auto real) { route_source(StoredSource<decltype(real)>(p), p, threads); });
 }
 
 }  // namespace capsroute::CAPSROUTE_SET

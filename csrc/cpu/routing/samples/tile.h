@@ -41,8 +41,8 @@ struct SampleTile {
     }
   }
 
-  // to[n][j] = (vote(n, j) first[n][j]) second[n][j]
-  __attribute__((noinline)) void rescale(const V* first, const V* second, V* __restrict to) const {
+  // to[n][j] = (vote(n, j) first[n][j]) second[n][j], which may be in place
+  __attribute__((noinline)) void rescale(const V* first, const V* second, V* to) const {
     for (int n = 0; n < kDepth; ++n) {
       for (int64_t j = 0; j < J; ++j, ++first, ++second) {
         for (int64_t d = 0; d < D; ++d) *to++ = (vote(n, j, d) * *first) * *second;

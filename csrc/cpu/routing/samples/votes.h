@@ -23,11 +23,15 @@ class Source {
 
   const Traits traits;
 
+  // A source may hold each tile's votes, with 0 wherever an input is absent. Their gradient then
+  // takes their place. Any other source has the two calls below.
+  virtual V* held(const Inputs&) const { return nullptr; }
+
   // Writes the votes [inputs.count, rows, D]. Those of masked inputs may be anything.
-  virtual void make(const Inputs& inputs, V* votes, V* scratch) const = 0;
+  virtual void make(const Inputs&, V* /* votes */, V* /* scratch */) const {}
 
   // Takes their gradient [inputs.count, grad_rows, D], which is 0 for masked inputs.
-  virtual void take(const Inputs& inputs, const V* gradient, V* scratch) const = 0;
+  virtual void take(const Inputs&, const V* /* gradient */, V* /* scratch */) const {}
 
  protected:
   explicit Source(const Traits& traits) : traits(traits) {}
@@ -56,17 +60,22 @@ class SourcedVotes {
   void start(int64_t /* sample */) const {}
 
   SampleTile<Real> read(const AdjacentInputs<Real>& inputs) const {
+    const V* const held = source_.held(inputs);
+    return {held ? held : made(inputs), size_, are_shared() ? 0 : p_.D, p_.J, p_.D};
+  }
+
+ private:
+  static constexpr int kDepth = SampleTile<Real>::kDepth;
+
+  const V* made(const AdjacentInputs<Real>& inputs) const {
     const bool kept = inputs.tile < kept_;
     V* votes = votes_.data() + (kept ? inputs.tile : kept_ + inputs.thread) * kDepth * size_;
     if (!kept || std::exchange(made_for_.data()[inputs.tile], inputs.sample) != inputs.sample) {
       source_.make(inputs, votes, scratch_.data() + inputs.thread * source_.traits.scratch);
       inputs.clear_absent(votes, size_);
     }
-    return {votes, size_, are_shared() ? 0 : p_.D, p_.J, p_.D};
+    return votes;
   }
-
- private:
-  static constexpr int kDepth = SampleTile<Real>::kDepth;
 
   const Problem& p_;
   const Source<Real>& source_;
@@ -95,7 +104,8 @@ class SourcedGradient {
                                         const V* capsules, int terms,
                                         const OwnTerm<SampleLanes<Real>>* own = nullptr) const {
     const int64_t size = p_.J * p_.D;
-    V* const gradient = gradient_.data() + inputs.thread * kDepth * size;
+    V* const held = source_.held(inputs);
+    V* const gradient = held ? held : gradient_.data() + inputs.thread * kDepth * size;
     if (own) own->votes.rescale(own->inverses, own->weights, gradient);
     if (own && source_.traits.grad_rows < p_.J) sum_over_outputs(gradient);
     // The next tile's routes follow these. Earlier sweeps wrote them, so they may have left L2.
