@@ -46,6 +46,7 @@ struct Range {
 
 // The `part`-th of `parts` runs of near equal length that make up 0 ... count - 1.
 inline Range share_of(int64_t count, int part, int parts) {
+  if (parts == 1) return {0, count};  // a small sample's sweep would notice the division
   const auto start = [&](int64_t k) { return count / parts * k + std::min(k, count % parts); };
   return {start(part), start(part + 1)};
 }

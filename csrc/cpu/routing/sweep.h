@@ -40,8 +40,9 @@ class Sweep {
   template <typename Combine, typename Visit>
   V* reduce(int64_t size, Real identity, Combine combine, const Visit& visit) const {
     V* partials = partials_.data();
-    // A shared sample may be too large for the cache, so each sweep starts where the last ended.
-    const bool backwards = threads.count > 1 && (backwards_ = !backwards_);
+    // A group, or a shared sample, may be too large for the cache. Each sweep over it starts where
+    // the last ended.
+    const bool backwards = (Lanes::kSamples > 1 || threads.count > 1) && (backwards_ = !backwards_);
     // A small sample cannot repay the calls within a visit, so they are flattened, into one copy.
     threads.run(threads.count, [&](int thread) __attribute__((noinline, flatten)) {
       const Range range = share_of(blocks, thread, threads.count);
