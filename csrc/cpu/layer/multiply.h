@@ -19,27 +19,28 @@ struct Stream {
   int64_t offset = kFetchBytes;
 };
 
-template <typename Real, typename V, int kRows = kStrip>
+template <typename V>
+CAPSROUTE_INLINE void put(void* to, V x, bool adds) {
+  store(to, adds ? x + load<V>(to) : x);
+}
+
+template <typename Real, typename V>
 __attribute__((noinline)) void multiply_in_strips(int64_t M, int64_t K, Matrix<const Real> a,
                                                   Matrix<const Real> b, Matrix<Real> c, bool adds,
                                                   Stream ahead) {
-  for (; M >= kRows; M -= kRows, a = a.from(kRows, 0), c = c.from(kRows, 0)) {
+  for_strips<kStrip>(0, M, [&](auto rows, int64_t first) __attribute__((always_inline)) {
+    constexpr int kRows = rows();
     V sum[kRows] = {};
+    const Matrix<const Real> left = a.from(first, 0);
     for (int64_t k = 0; k < K; ++k, ahead.offset += ahead.pace) {
       fetch(ahead.start, ahead.offset);
       const V right = load<V>(b.data + k * b.row);
       CAPSROUTE_UNROLL
-      for (int m = 0; m < kRows; ++m) sum[m] += right * *a.from(m, k).data;
+      for (int m = 0; m < kRows; ++m) sum[m] += right * *left.from(m, k).data;
     }
     CAPSROUTE_UNROLL
-    for (int m = 0; m < kRows; ++m) {
-      Real* const to = c.from(m, 0).data;
-      store(to, adds ? sum[m] + load<V>(to) : sum[m]);
-    }
-  }
-  if constexpr (kRows > 1) {
-    if (M > 0) multiply_in_strips<Real, V, kRows - 1>(M, K, a, b, c, adds, ahead);
-  }
+    for (int m = 0; m < kRows; ++m) put(c.from(first + m, 0).data, sum[m], adds);
+  });
 }
 
 // For a contiguous `a`, and a `b` that stays in registers. It has no inner loop to pay for.
@@ -60,10 +61,7 @@ __attribute__((noinline)) void multiply_in_registers(int64_t M, const Real* a, M
       for (int m = 0; m < kRows; ++m) sum[m] += right[k] * a[(first + m) * kK + k];
     }
     CAPSROUTE_UNROLL
-    for (int m = 0; m < kRows; ++m) {
-      Real* const to = c.from(first + m, 0).data;
-      store(to, adds ? sum[m] + load<V>(to) : sum[m]);
-    }
+    for (int m = 0; m < kRows; ++m) put(c.from(first + m, 0).data, sum[m], adds);
   });
 }
 
@@ -101,17 +99,13 @@ __attribute__((noinline)) void multiply_in_pairs(int64_t M, const V* g, const V*
       sum += V(pairs[k]) * V(Pairs{} + load<uint64_t>(elements(g + m) + 2 * k));
     return sum;
   };
-  const auto write = [&](int64_t m, Half sum) {
-    float* const to = c.from(m, 0).data;
-    store(to, adds ? sum + load<Half>(to) : sum);
-  };
   for (int64_t m = 0; m < M; m += 2) {
     fetch(c.from(m, 0).data, kFetchBytes);
     const V a = sum_of(m), b = sum_of(std::min(m + 1, M - 1));
     const V both =
         shuffle<Unzip<kWidth, kWidth, 1, 0>>(a, b) + shuffle<Unzip<kWidth, kWidth, 1, 1>>(a, b);
-    write(m, load<Half>(&both));
-    if (m + 1 < M) write(m + 1, load<Half>(elements(&both) + kHalf));
+    put(c.from(m, 0).data, load<Half>(&both), adds);
+    if (m + 1 < M) put(c.from(m + 1, 0).data, load<Half>(elements(&both) + kHalf), adds);
   }
 }
 

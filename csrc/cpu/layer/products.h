@@ -34,9 +34,26 @@ class Products final : public Source<Real> {
     }
   }
 
+  // Both gradients an input at a time, so that the second product finds its factor in L1.
   void take(const Inputs& inputs, const V* gradient, V* scratch) const override {
-    if (call_.grad_x) write_grad_x(inputs, gradient, scratch);
-    if (call_.grad_weight) add_grad_weight(inputs, gradient, scratch);
+    V *const x = scratch, *const spare = x + Lanes::kDepth * E_;
+    Real* sums = nullptr;
+    if (call_.grad_weight) {
+      read_x(inputs, x);
+      sums = grad_weight_.of(part_ + (call_.shared ? inputs.thread : 0));
+    }
+    for (int n = 0; n < inputs.count; ++n, gradient += rows_) {
+      if (sums) {
+        add_outer_products(rows_, E_, Lanes::samples(p_, inputs.sample), gradient, x + n * E_,
+                           sums + offset_of(inputs.first + n), call_.shared || inputs.sample > 0,
+                           spare);
+      }
+      // The gradient of x takes its place.
+      if (call_.grad_x) apply_transposed(rows_, E_, matrix(inputs.first + n), gradient, x + n * E_);
+    }
+    if (!call_.grad_x) return;
+    inputs.clear_absent(x, E_);
+    Lanes::write(p_, box_of(call_.grad_x, inputs), inputs.sample, x);
   }
 
  private:
@@ -67,25 +84,6 @@ class Products final : public Source<Real> {
   void read_x(const Inputs& inputs, V* x) const {
     Lanes::read(p_, box_of(call_.x, inputs), inputs.sample, x);
     inputs.clear_absent(x, E_);
-  }
-
-  void write_grad_x(const Inputs& inputs, const V* gradient, V* grad_x) const {
-    for (int n = 0; n < inputs.count; ++n) {
-      apply_transposed(rows_, E_, matrix(inputs.first + n), gradient + n * rows_, grad_x + n * E_);
-    }
-    inputs.clear_absent(grad_x, E_);
-    Lanes::write(p_, box_of(call_.grad_x, inputs), inputs.sample, grad_x);
-  }
-
-  void add_grad_weight(const Inputs& inputs, const V* gradient, V* x) const {
-    read_x(inputs, x);
-    Real* const sums = grad_weight_.of(part_ + (call_.shared ? inputs.thread : 0));
-    const bool adds = call_.shared || inputs.sample > 0;
-    for (int n = 0; n < inputs.count; ++n) {
-      add_outer_products(rows_, E_, Lanes::samples(p_, inputs.sample), gradient + n * rows_,
-                         x + n * E_, sums + offset_of(inputs.first + n), adds,
-                         x + Lanes::kDepth * E_);
-    }
   }
 
   const Factors& call_;
