@@ -74,10 +74,14 @@ def _new_gradients(
 
 
 def _parts(given: ConvOptions, x: Tensor, weight: Tensor) -> Iterator[tuple[maps.Part, Patch]]:
-    _, sides, positions = _unpack(given, x, weight)
-    *inputs, J, D, E = weight.shape
-    position = math.prod(inputs) * max(J * D, E) * real_dtype(x.dtype).itemsize
-    most = max(int(math.prod(positions) * PART_SHARE), PART_BYTES // position)
+    options, sides, positions = _unpack(given, x, weight)
+    matrices, size = weight.flatten(0, -4), real_dtype(x.dtype).itemsize
+    I, J, D, E = matrices.shape
+    most = max(int(math.prod(positions) * PART_SHARE), PART_BYTES // (I * max(J * D, E) * size))
+    # The layer's own kernel forms no votes, so there a part is as large as its windows allow.
+    seen = x.new_empty(()).expand(PART_BYTES // 8 // (I * E * size), I, E)
+    if linear.operation_for(options, seen, matrices) is linear.LINEAR:
+        most = max(most, len(seen))
     return ((part, Patch(part, sides, x.shape[1:-2])) for part in maps.parts(positions, most))
 
 
@@ -92,6 +96,7 @@ def _forward(given: ConvOptions, x: Tensor, weight: Tensor, keep: bool) -> Tenso
         maps.rows(v, part).copy_(routed)
         if keep:
             maps.rows(sums, part).copy_(kept)
+        del seen, routed, kept  # before the next part's are made
     return v, sums
 
 
@@ -113,6 +118,7 @@ def _backward(
             grad_weight += grads[1].view(weight.shape)
         if want_bias:
             grad_bias += grads[2].sum(0)
+        del seen, grads
     return grad_x, grad_weight, grad_bias
 
 

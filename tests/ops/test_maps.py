@@ -196,6 +196,13 @@ def test_a_large_convolution_holds_under_a_tenth_of_its_votes():
     assert peak - sum(y.nbytes for y in results.values()) < votes / 10
 
 
+def test_a_part_whose_votes_torch_forms_is_sized_by_those_votes():
+    case = MapCase(Case((2, 2, 128, 16), E=64), (24, 24), False, (3, 3), 1, 1)
+    call, tensors = call_of(case), arguments(case)
+    peak = timing.peak_bytes(lambda: call(**tensors), torch.device("cpu"))
+    assert conv.PART_BYTES / 2 < peak < conv.PART_BYTES * 1.5
+
+
 @both_calls
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("dynamic", [False, True])
