@@ -153,10 +153,10 @@ def test_a_nan_stays_in_its_sample_and_an_unread_row_is_ignored(free):
 @pytest.mark.parametrize("poison", [1e3, 1e6, -1e30, torch.inf, torch.nan])
 @pytest.mark.parametrize("place", ["x", "upstream"])
 @pytest.mark.parametrize("side", [20, 42])
-def test_one_bad_value_spoils_only_what_depends_on_it(poison, place, side):
-    layer, x = make(("spectral", (16, 256, side, side), (256, 9, 2)))
+def test_one_bad_value_spoils_only_what_depends_on_it(free, poison, place, side):
+    layer, x = make(("spectral", (3, 256, side, side), (256, 9, 2)))
     x = x.detach().relu()
-    given = {"x": x, "upstream": torch.randn(16, 256, (side - 7) // 2, (side - 7) // 2)}
+    given = {"x": x, "upstream": torch.randn(3, 256, (side - 7) // 2, (side - 7) // 2)}
 
     def both_ways(convolve, x, upstream):
         y = convolve(x := x.detach().requires_grad_())
@@ -166,7 +166,7 @@ def test_one_bad_value_spoils_only_what_depends_on_it(poison, place, side):
         return nn.functional.conv2d(x, layer.weight, layer.bias, 2)
 
     clean = both_ways(conv2d, **given)
-    given[place][5, 7, 0, 1] = poison
+    given[place][1, 7, 0, 1] = poison
     pairs = zip(both_ways(layer, **given), both_ways(conv2d, **given), clean, strict=True)
     for got, expected, unspoilt in pairs:
         unseen = expected == unspoilt
