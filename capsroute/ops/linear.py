@@ -131,7 +131,8 @@ def _products_are_faster(options: Options, x: Tensor, weight: Tensor) -> bool:
     # What each takes for a number of one sample's votes. In the kernel a lane is a sample, so a few
     # cost as much as eight. The products pay more for writing the votes, and for their extra calls.
     kernel, products = 80 * ((B + 7) // 8) * (E + 20) + 30 * E, B * (7 * E + 300)
-    return I * J * D * (kernel - products) > 70_000_000
+    # A lone group's work on its outputs is neither shared by samples nor divided among threads.
+    return J * D * (I * (kernel - products) + (20_000 if B <= 8 else 0)) > 70_000_000
 
 
 def operation_for(options: Options, x: Tensor, weight: Tensor) -> Operation:

@@ -125,6 +125,13 @@ def test_a_shared_weight_meets_groups_of_samples(lanes, set_threads, sizes, opti
         verify(replace(case, **changes))
 
 
+@pytest.mark.parametrize(("B", "operator"), [(1, "route"), (32, "linear")])
+def test_few_inputs_with_large_outputs_take_the_kernel_only_in_a_batch(B, operator):
+    with operators_run() as counts:
+        verify(Case((B, 2, 47, 120), E=8))
+    assert counts == {f"capsroute::{operator}": 1, f"capsroute::{operator}_backward": 1}
+
+
 @pytest.mark.parametrize("layout", ["contiguous", "shared"])
 def test_a_few_samples_go_to_torchs_products_and_round_no_vote(layout):
     case = Case(
